@@ -108,10 +108,13 @@ def run_at(outer: Box, position: int, most: int) -> tuple[Box, int]:
     return outer, 1  # A scalar.
 
 
-def runs(outer: Box, first: int, last: int) -> Iterator[Box]:
-    """The few boxes that hold the row-major positions `first` to `last` (exclusive), in order."""
+def runs(outer: Box, first: int, last: int, most: int | None = None) -> Iterator[Box]:
+    """The few boxes that hold the row-major positions `first` to `last` (exclusive), in order.
+
+    None has more than `most` elements.
+    """
     while first < last:
-        box, _ = run_at(outer, first, last - first)
+        box, _ = run_at(outer, first, min(last - first, most or last))
         yield box
         first += box.size
 

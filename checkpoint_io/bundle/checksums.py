@@ -33,16 +33,15 @@ def unmask(stored: int) -> int:
 def join(first: int, second: int, second_bytes: int) -> int:
     """The checksum of two buffers end to end, so that threads can take one each.
 
-    The second buffer is at most a block long. A CRC is linear, so the first buffer's share is
-    what it would contribute if zeros followed.
+    A CRC is linear, so the first buffer's share is what it would contribute if zeros followed.
     """
     if not first:
         return second
-    if second_bytes < BLOCK_BYTES:
-        return _past_zeros(first, second_bytes) ^ second
-    for shift, table in zip(range(0, 32, 8), _block_tables(), strict=True):
-        second ^= table[first >> shift & 255]
-    return second
+    blocks, rest = divmod(second_bytes, BLOCK_BYTES)
+    for _ in range(blocks):
+        a, b, c, d = _block_tables()
+        first = a[first & 255] ^ b[first >> 8 & 255] ^ c[first >> 16 & 255] ^ d[first >> 24]
+    return (_past_zeros(first, rest) if rest else first) ^ second
 
 
 def _past_zeros(value: int, count: int) -> int:

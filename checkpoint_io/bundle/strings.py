@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,10 +12,39 @@ from numpy.typing import NDArray
 from checkpoint_io.bundle import checksums, varints
 from checkpoint_io.bundle.table import ReadAt
 from checkpoint_io.errors import FormatError
+from sharding_policies import geometry
+from sharding_policies.geometry import Box
 
-# Strings are handled in batches, since each is a Python object on the way.
-_BATCH_ELEMENTS = 1 << 15
+# Strings are read and measured in batches.
+_BATCH_ELEMENTS = 1 << 17
 _BATCH_BYTES = 1 << 20
+# And they go to or from a tensor in smaller ones. TensorFlow would copy more on several threads,
+# whose heaps cannot reuse what the old strings free, and a restore would cost a second copy.
+MOST_COPIED = 1 << 13
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """An array of strings that are ranges of one buffer, and not yet an object each."""
+
+    data: bytes
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+
+    def cut(self, first: int, run: Box, box: Box) -> Packed:
+        """A box out of a vector whose elements from `first` on are those of `run`."""
+        starts, stops = (
+            edges[first : first + run.size].reshape(run.shape)[geometry.index_in(box, run)]
+            for edges in (self.starts, self.stops)
+        )
+        return Packed(self.data, starts, stops)
+
+    def objects(self) -> NDArray[Any]:
+        """An array of `bytes`."""
+        data, elements = self.data, np.empty(self.starts.size, object)
+        ranges = zip(self.starts.ravel().tolist(), self.stops.ravel().tolist(), strict=True)
+        elements[:] = [data[start:stop] for start, stop in ranges]
+        return elements.reshape(self.starts.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,20 +55,20 @@ class Framing:
     crc: int  # The entry's checksum so far.
     starts: NDArray[np.int64]  # Of each string, after the head; one more marks the end.
 
-    def batches(self, first: int, last: int) -> Iterator[tuple[int, int]]:
+    def batches(
+        self, first: int, last: int, most: int = _BATCH_ELEMENTS
+    ) -> Iterator[tuple[int, int]]:
         """Splits a range of elements into ranges of bounded size."""
         while first < last:
             fits = int(np.searchsorted(self.starts, self.starts[first] + _BATCH_BYTES, "right")) - 1
-            stop = min(max(fits, first + 1), first + _BATCH_ELEMENTS, last)
+            stop = min(max(fits, first + 1), first + most, last)
             yield first, stop
             first = stop
 
-    def split(self, data: bytes, first: int, last: int) -> NDArray[Any]:
+    def packed(self, data: bytes, first: int, last: int) -> Packed:
         """The elements `first` to `last`, given just their bytes."""
-        edges = (self.starts[first : last + 1] - self.starts[first]).tolist()
-        elements = np.empty(last - first, object)
-        elements[:] = [data[low:high] for low, high in itertools.pairwise(edges)]
-        return elements
+        edges = self.starts[first : last + 1] - self.starts[first]
+        return Packed(data, edges[:-1], edges[1:])
 
 
 def encode_head(lengths: NDArray[Any]) -> tuple[bytes, Framing]:

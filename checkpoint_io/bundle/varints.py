@@ -47,6 +47,8 @@ def encode_many(values: NDArray[Any]) -> bytes:
 def decode_many(data: bytes, most: int) -> tuple[NDArray[np.int64], int]:
     """Decodes up to `most` leading integers, at least one, and counts the bytes they took."""
     digits = np.frombuffer(data, np.uint8)
+    if (short := digits[:most]).size and short.max() < 128:
+        return short.astype(np.int64), short.size
     lasts = np.flatnonzero(digits < 128)[:most]
     widths = np.diff(lasts, prepend=-1)
     if not lasts.size or widths.max() > _MAX_BYTES:

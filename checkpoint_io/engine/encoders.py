@@ -74,7 +74,7 @@ class _Strings(Encoder):
         self._head, framing = strings.encode_head(lengths)
         self.head_bytes, self.head_crc = framing.nbytes, framing.crc
         # The entry is the head and then batches of strings. These are where each of them ends.
-        self._batches = list(framing.batches(0, box.size))
+        self._batches = list(framing.batches(0, box.size, strings.MOST_COPIED))
         self._ends = [framing.nbytes + int(framing.starts[last]) for _, last in self._batches]
         self._ends.insert(0, framing.nbytes)
         self._lock = threading.Lock()
@@ -94,7 +94,7 @@ class _Strings(Encoder):
             return self._head
         if self._cached[0] != number:
             runs = geometry.runs(self._box, *self._batches[number - 1])
-            data = b"".join([b"".join(self._source.read(run).ravel().tolist()) for run in runs])
+            data = b"".join(map(self._source.read_joined, runs))
             if len(data) != self._ends[number] - self._ends[number - 1]:
                 raise RuntimeError(f"The strings of {self._source.info.key!r} changed in mid-save.")
             self._cached = (number, data)

@@ -12,7 +12,7 @@ from checkpoint_io.bundle import checksums, strings, variants
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.bundle.table import ReadAt
 from checkpoint_io.engine.parallel import Bytes, Scratch
-from checkpoint_io.engine.read_plan import Chunk, Need, Want
+from checkpoint_io.engine.read_plan import Chunk, Need, StringSink, Want
 from checkpoint_io.engine.settings import Meter
 from checkpoint_io.engine.sources import objects
 from checkpoint_io.errors import Fault, FormatError
@@ -57,7 +57,8 @@ class Fetcher:
         path = self._data_path(first.need.piece.shard)
         try:
             views: Sequence[Bytes | None] = [None]  # Large strings are read as they are decoded.
-            if len(group) > 1 or first.stop - first.start <= checksums.BLOCK_BYTES:
+            is_small = first.stop - first.start <= checksums.BLOCK_BYTES
+            if len(group) > 1 or is_small or first.need.tensor.dtype.itemsize:
                 views = self._read(path, group, scratch)
             for chunk, view in zip(group, views, strict=True):
                 if view is not None and chunk.need.tensor.dtype.itemsize:
@@ -124,7 +125,8 @@ class Fetcher:
             framing = cached[1]
         else:
             framing = strings.decode_head(read, piece.size, piece.box.size)
-        spans = [geometry.flat_span(w.box, piece.box) for w in need.wants if w.out is not None]
+        wants = [want for want in need.wants if need.sink or want.out is not None]
+        spans = [geometry.flat_span(want.box, piece.box) for want in wants]
         low = min((first for first, _ in spans), default=0)
         high = max((last for _, last in spans), default=0)
         partial = high - low < piece.box.size
@@ -136,8 +138,8 @@ class Fetcher:
             data = read(framing.nbytes + start, stop - start)
             crc = checksums.crc(data, crc)
             if first < high and low < last:
-                runs = geometry.runs(piece.box, first, last)
-                _deliver(framing.split(data, first, last), runs, need.wants)
+                runs = geometry.runs(piece.box, first, last, strings.MOST_COPIED)
+                _deliver_strings(framing.packed(data, first, last), runs, wants, need.sink)
         if check and crc != piece.crc:
             raise FormatError(_MISMATCH)
         self._checked.add(piece)
@@ -147,12 +149,18 @@ def _take_numbers(chunk: Chunk, data: Bytes, on_flaw: OnFlaw) -> None:
     need = chunk.need
     if need.sums is not None:
         need.sums.append((chunk.start, data.size, checksums.crc(data)))
-    elif chunk.crc_after is not None and checksums.crc(data, chunk.crc_before) != chunk.crc_after:
-        on_flaw(Flaw(need, _bounds(list(chunk.runs())), _MISMATCH))
+    elif chunk.crcs and not _is_sound(chunk, data):
+        for block in chunk.blocks():
+            if not _is_sound(block, data[block.start - chunk.start : block.stop - chunk.start]):
+                on_flaw(Flaw(need, _bounds(list(block.runs())), _MISMATCH))
         return
     if chunk.direct is None and any(want.out is not None for want in chunk.wants):
         runs = [need.piece.box] if data.size == need.piece.size else chunk.runs()
         _deliver(data.view(need.tensor.dtype.numpy), runs, chunk.wants)
+
+
+def _is_sound(chunk: Chunk, data: Bytes) -> bool:
+    return checksums.crc(data, chunk.crcs[0]) == chunk.crcs[-1]
 
 
 def _deliver(elements: NDArray[Any], runs: Iterable[Box], wants: Sequence[Want]) -> None:
@@ -167,6 +175,22 @@ def _deliver(elements: NDArray[Any], runs: Iterable[Box], wants: Sequence[Want])
             elif shared := geometry.intersect(run, box):
                 part = values[geometry.index_in(shared, run)]
                 _convert(part, out[geometry.index_in(shared, box)])
+
+
+def _deliver_strings(
+    packed: strings.Packed, runs: Iterable[Box], wants: Sequence[Want], sink: StringSink | None
+) -> None:
+    """The same for strings, of which only the wanted ones become objects."""
+    first = 0
+    for run in runs:
+        for box, out in wants:
+            if shared := geometry.intersect(run, box):
+                part = packed.cut(first, run, shared)
+                if sink is not None:
+                    sink(shared, part)
+                elif out is not None:
+                    out[geometry.index_in(shared, box)] = part.objects()
+        first += run.size
 
 
 def _convert(values: NDArray[Any], out: NDArray[Any]) -> None:

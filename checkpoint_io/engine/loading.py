@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from checkpoint_io.bundle.strings import MOST_COPIED, Packed
 from checkpoint_io.engine.collector import collector_paused, collector_paused_for
 from checkpoint_io.engine.matching import Match
 from checkpoint_io.engine.parallel import run_jobs
@@ -61,6 +62,10 @@ class Piecewise(Target):
     @abc.abstractmethod
     def take(self, box: Box, values: NDArray[Any]) -> None:
         """Accepts the values of one box."""
+
+    def take_strings(self, box: Box, strings: Packed) -> None:
+        """Accepts one box of strings. A target may have a faster way than through objects."""
+        self.take(box, strings.objects())
 
     def finish(self) -> None:
         """Follows the last piece."""
@@ -280,7 +285,12 @@ def _fill_batch(
 
 def _fill_piecewise(reader: BundleReader, target: Piecewise, meter: Meter, limit: int) -> None:
     ((match, held),) = target.parts
-    if region := match.stored_part(held) if match.keeps else held:
+    region = match.stored_part(held) if match.keeps else held
+    if region and match.dtype.name == "string" and match.stored_part(region) == region:
+        reader.read_strings(match.stored.key, region, target.take_strings, meter)
+    elif region:
+        if match.dtype.name == "string":
+            limit = min(limit, MOST_COPIED * _STRING_OVERHEAD)
         for box, values in stream(reader, match, region, limit, meter):
             target.take(box, values)
             del values  # Before the next is allocated.

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, NoReturn
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle import entries, index_reader
+from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.engine import read_plan
 from checkpoint_io.engine.collector import collector_paused
 from checkpoint_io.engine.fetching import Fetcher, Flaw
 from checkpoint_io.engine.parallel import run_jobs
-from checkpoint_io.engine.read_plan import Need, Want
+from checkpoint_io.engine.read_plan import Need, StringSink, Want
 from checkpoint_io.engine.settings import Meter, Settings
 from checkpoint_io.errors import (
     CheckpointError,
@@ -138,7 +139,21 @@ class BundleReader:
     ) -> None:
         """Fills each request's array, casting to its dtype. Damage raises, or goes to a handler."""
         report = on_damage or self.refuse
-        needs = self._resolve(requests, report)
+        self._fetch(self._resolve(requests, report), meter, report, threads)
+
+    def read_strings(self, key: str, box: Box, sink: StringSink, meter: Meter) -> None:
+        """Hands a box of strings to `sink` in batches, on this thread.
+
+        A piece has one checksum, so damage may show only after its batches have been handed over.
+        """
+        needs = self._resolve([Request(key, box)], self.refuse)
+        for need in needs:
+            need.sink = sink
+        self._fetch(needs, meter, self.refuse, threads=1)
+
+    def _fetch(
+        self, needs: Sequence[Need], meter: Meter | None, report: OnDamage, threads: int | None
+    ) -> None:
         storage, fetcher = self._storage, self._fetcher
 
         def on_flaw(flaw: Flaw) -> None:
@@ -148,8 +163,8 @@ class BundleReader:
         # Half of the budget; callers stage values in the rest.
         share = dataclasses.replace(self.settings, budget=self.settings.budget // 2)
         each = share.budget // (storage.read_threads * storage.copies)
-        read_bytes = max(min(storage.read_bytes, each), 1 << 20)
-        chunks = (chunk for need in needs for chunk in read_plan.chunks_of(need))
+        read_bytes = max(min(storage.read_bytes, each) // BLOCK_BYTES, 1) * BLOCK_BYTES
+        chunks = (chunk for need in needs for chunk in read_plan.chunks_of(need, read_bytes))
         with explained("read", self.prefix):
             run_jobs(
                 read_plan.merge(chunks, read_bytes, storage.gap_bytes),

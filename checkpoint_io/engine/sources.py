@@ -30,6 +30,10 @@ class Source(abc.ABC):
     def read(self, box: Box) -> NDArray[Any]:
         """The elements of a box inside the held one. Strings and variants are `bytes` objects."""
 
+    def read_joined(self, box: Box) -> bytes:
+        """The strings of a box, end to end."""
+        return b"".join(self.read(box).ravel().tolist())
+
     @abc.abstractmethod
     def release(self) -> None:
         """Lets go of the values, which have all been read."""

@@ -21,6 +21,9 @@ from sharding_policies import dtypes
 from sharding_policies.tensors import piece_bytes
 from sharding_policies.validation import Cut
 
+# Each of them is an open file.
+_MOST_UNFINISHED = 16
+
 
 @dataclasses.dataclass(slots=True)
 class _Entry:
@@ -44,6 +47,11 @@ class _File:
     handle: ShardFile | None = None
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
+    def finish(self) -> None:
+        if self.handle is not None:
+            self.handle.finish()
+            self.handle = None
+
 
 _Window = tuple[_File, int, list[_Entry]]
 
@@ -65,6 +73,7 @@ def write_shards(
     try:
         windows = (window for file in files for window in _windows(file))
         run_jobs(windows, writer.write, settings.threads(storage.write_threads, widest * copies))
+        run_jobs(writer.unfinished, lambda file, _: file.finish(), storage.write_threads)
     except BaseException:
         for file in files:
             if file.handle is not None:
@@ -117,6 +126,7 @@ class _Writer:
         files: Sequence[_File],
         settings: Settings,
     ) -> None:
+        self.unfinished: list[_File] = []
         self._staging = staging
         self._sources = sources
         self._meter = Meter(settings.progress, sum(file.size for file in files))
@@ -137,8 +147,12 @@ class _Writer:
             file.windows_left -= 1
             last = not file.windows_left
         if last:
-            handle.finish()
-            file.handle = None
+            with self._lock:
+                late = handle.finishes_late and len(self.unfinished) < _MOST_UNFINISHED
+                if late:
+                    self.unfinished.append(file)
+            if not late:
+                file.finish()
         self._meter.add(buffer.size)
 
     def _fill(self, entry: _Entry, file: _File, buffer: Bytes, start: int) -> None:

@@ -23,6 +23,11 @@ class Stamp(NamedTuple):
 class ShardFile(abc.ABC):
     """A data file of known size, which threads fill one window at a time, in any order."""
 
+    @property
+    def finishes_late(self) -> bool:
+        """Whether `finish` would hold up other files' writes, and gains nothing by being early."""
+        return False
+
     @abc.abstractmethod
     def write(self, offset: int, data: Any) -> None:
         """Writes one window from a page-aligned buffer."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from checkpoint_io.bundle import entries
+from checkpoint_io.storage import page_cache
 from checkpoint_io.storage.base import Staging, Stamp, Storage, Transaction
 from checkpoint_io.storage.local_commit import LocalStaging, LocalTransaction
 from checkpoint_io.storage.local_file import make_folders, sync_folder, write_new
@@ -19,7 +20,7 @@ class LocalStorage(Storage):
 
     read_threads = min(max(os.cpu_count() or 1, 4), 16)
     write_threads = 8
-    read_bytes = 1 << 20  # Still in the processor's cache when it is checksummed.
+    read_bytes = 4 << 20  # Still in the processor's cache when it is checksummed.
     gap_bytes = 4096
     verify_first = True
 
@@ -34,10 +35,11 @@ class LocalStorage(Storage):
         return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns))
 
     def read_into(self, path: str, offset: int, buffers: Sequence[Any]) -> None:
+        views = [memoryview(buffer) for buffer in buffers]
         with open(path, "rb", buffering=0) as file:
+            page_cache.prefetch(file.fileno(), offset, sum(map(len, views)))
             file.seek(offset)
-            for buffer in buffers:
-                view = memoryview(buffer)
+            for view in views:
                 while len(view):
                     count = file.readinto(view)
                     if not count:

@@ -35,6 +35,11 @@ class LocalFile(ShardFile):
                 self.discard()
                 raise
 
+    @property
+    def finishes_late(self) -> bool:
+        # Its bytes have reached the device. What is left is a flush, which files can share.
+        return self._direct
+
     def write(self, offset: int, data: Any) -> None:
         view = memoryview(data)
         pages = len(view) // _PAGE * _PAGE

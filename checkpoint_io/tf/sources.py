@@ -27,6 +27,9 @@ class TensorSource(Source):
     def read(self, box: Box) -> NDArray[Any]:
         return tensors.to_array(tensors.cut(self.tensor, self.info.box, box))
 
+    def read_joined(self, box: Box) -> bytes:
+        return tensors.join_strings(tensors.cut(self.tensor, self.info.box, box))
+
     def release(self) -> None:
         del self.tensor
 

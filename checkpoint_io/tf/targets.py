@@ -12,6 +12,7 @@ import tensorflow as tf
 from absl import logging
 from numpy.typing import NDArray
 
+from checkpoint_io.bundle.strings import Packed
 from checkpoint_io.engine.loading import InPlace, Piecewise, Target, Whole
 from checkpoint_io.engine.matching import Match
 from checkpoint_io.tf import internals, tensors
@@ -200,6 +201,12 @@ class _InPieces(_Variable, Piecewise):
     def take(self, box: Box, values: NDArray[Any]) -> None:
         with tf.device(tensors.host_device()):
             tensor = tensors.to_tensor(values, self._holding.dtype)
+        self._assign(box, tensor)
+
+    def take_strings(self, box: Box, strings: Packed) -> None:
+        self._assign(box, tensors.unpack_strings(strings))
+
+    def _assign(self, box: Box, tensor: Any) -> None:
         if box == self._box:
             for handle in self._holding.handles:
                 internals.assign_variable_op(handle, tensor)

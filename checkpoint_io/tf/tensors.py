@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle import varints
+from checkpoint_io.bundle.strings import Packed
 from checkpoint_io.tf import internals
 from sharding_policies import dtypes, geometry, limits
 from sharding_policies.geometry import Box
@@ -53,6 +54,21 @@ def to_array(tensor: Any) -> NDArray[Any]:
     """A tensor's values, sharing its memory if that is on the host."""
     values = internals.host_view(tensor)
     return np.asarray(values, dtypes.BY_NAME[tensor.dtype.name].numpy)
+
+
+def unpack_strings(strings: Packed) -> Any:
+    """A string tensor on the host, made with no Python object for each element."""
+    starts, lengths = strings.starts.ravel(), (strings.stops - strings.starts).ravel()
+    with tf.device(host_device()):
+        flat = tf.raw_ops.Substr(input=[strings.data], pos=starts, len=lengths)
+        return flat if strings.starts.ndim == 1 else tf.reshape(flat, strings.starts.shape)
+
+
+def join_strings(tensor: Any) -> bytes:
+    """The elements of a string tensor end to end, joined on its own device."""
+    with tf.device(tensor.device):
+        flat = tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
+        return bytes(tf.raw_ops.ReduceJoin(inputs=flat, reduction_indices=0).numpy())
 
 
 def cut(tensor: Any, held: Box, box: Box) -> Any:

@@ -141,7 +141,7 @@ def test_an_eighth_costs_an_eighth(prefix, bytes_read):
 
 def test_small_tensors_share_reads(prefix, bytes_read):
     cio.load(cio.save(prefix, {f"t{i}": np.full(256, i, "f") for i in range(2000)}))
-    assert len(bytes_read) == 2
+    assert len(bytes_read) == 1
 
 
 def test_progress(prefix):

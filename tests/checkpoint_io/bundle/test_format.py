@@ -44,8 +44,8 @@ def sealed(body, compression):
 
 def test_checksums_join():
     assert checksums.crc(b"123456789") == 0xE3069283
-    data = random.Random(0).randbytes(checksums.BLOCK_BYTES + 9)
-    for at in (9, 10, len(data) - 1, len(data)):
+    data = random.Random(0).randbytes(3 * checksums.BLOCK_BYTES + 9)
+    for at in (5, 9, 10, len(data) - 1, len(data)):
         joined = checksums.join(checksums.crc(data[:at]), checksums.crc(data[at:]), len(data) - at)
         assert joined == checksums.crc(data)
 

@@ -40,3 +40,19 @@ SCRIPT = """
 def test_tensors_far_above_the_budget_stay_within_it(prefix):
     peaks = json.loads(run_python(SCRIPT, prefix).stdout)
     assert max(peaks.values()) <= 16 + 64, peaks
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_short_strings_reuse_the_memory_of_the_old_ones(prefix):
+    script = """
+        import sys, tensorflow as tf
+        from benchmarks.measuring import measure
+        from checkpoint_io import Checkpoint, CheckpointOptions
+
+        numbers = tf.strings.as_string(tf.range(1_500_000), width=11)
+        words = tf.Variable(tf.strings.join([numbers] * 3, "-"))
+        checkpoint, options = Checkpoint(words=words), CheckpointOptions(memory_budget="1MiB")
+        checkpoint.write(sys.argv[1], options)
+        print(measure(lambda: checkpoint.read(sys.argv[1], options))[1])
+    """
+    assert float(run_python(script, prefix).stdout) <= 1 + 64

@@ -141,6 +141,22 @@ def test_a_fault_at_every_operation(old_shards, error, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_large_files_are_all_synced_first_and_few_stay_open(prefix):
+    events, most_open = [], 0
+
+    def note(name, args):
+        nonlocal most_open
+        most_open = max(most_open, len(os.listdir("/proc/self/fd")))
+        if name == "fsync":
+            events.append(os.path.basename(os.readlink(f"/proc/self/fd/{args[0]}")))
+
+    before = len(os.listdir("/proc/self/fd"))
+    with Tripwire(note):
+        cio.save(prefix, {"w": np.ones(80 << 20, "u1")}, policy=sp.MaxShardSizePolicy("1MiB"))
+    assert sorted(map(int, events[: events.index("index-80")])) == list(range(80))
+    assert most_open - before < 50
+
+
 def test_data_is_synced_before_the_index_and_the_folder_after(prefix, tmp_path):
     events = []
 
