@@ -4,6 +4,7 @@ Each save, and each pair of a warm and a cold restore, gets a fresh process. Con
 """
 
 import collections
+import gc
 import json
 import os
 import pathlib
@@ -73,6 +74,7 @@ def background_trial(workload, name, folder):
     step()
     found = {}
     for label in ("first_", ""):  # Stock TensorFlow sets up its copies in the first save.
+        gc.collect()
         step_seconds = statistics.median(timeit.repeat(step, number=1, repeat=7))
         done, steps, start = threading.Event(), 0, time.perf_counter()
         contender.save(in_background=True, done=done.set)

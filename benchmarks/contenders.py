@@ -62,6 +62,13 @@ class Shardwright(Stock):
         self.checkpoint.write(self.prefix, options)
 
 
+class OnePass(Shardwright):
+    """Checks each checksum as it restores, so damage is found after variables have changed."""
+
+    def restore(self):
+        self.checkpoint.read(self.prefix, CheckpointOptions(verify_first=False)).expect_partial()
+
+
 class Safetensors:
     """Saves from views, and restores one tensor at a time. It has no checksums."""
 
@@ -152,6 +159,7 @@ stock = tf.train.experimental
 CONTENDERS = {
     "Shardwright": lambda *where: Shardwright(*where, sp.MaxShardSizePolicy(CAP)),
     "Shardwright, one file": lambda *where: Shardwright(*where, sp.ShardByTaskPolicy()),
+    "Shardwright, no verify_first": lambda *where: OnePass(*where, sp.MaxShardSizePolicy(CAP)),
     "stock, size policy": lambda *where: Stock(*where, stock.MaxShardSizePolicy(CAP)),
     "stock, by task": lambda *where: Stock(*where, stock.ShardByTaskPolicy()),
     "stock saver, our policy": lambda *where: Stock(*where, sp.MaxShardSizePolicy(CAP)),

@@ -41,7 +41,7 @@ def trial(case, factor):
 
 if __name__ == "__main__":
     for case in CASES:
-        runs = [[in_fresh_process(trial, case, factor) for factor in (1, 10)] for _ in range(5)]
+        runs = [[in_fresh_process(trial, case, factor) for factor in (1, 10)] for _ in range(12)]
         small, large = np.mean(runs, axis=0)  # A minimum would favour the short trial.
         save, restore = large / small
         print(f"10 times the {case}: save takes {save:.1f} times as long, restore {restore:.1f}")

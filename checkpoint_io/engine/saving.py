@@ -47,9 +47,14 @@ def check_storable(layout: Layout) -> None:
             raise CheckpointError(f"Cannot save {printable(key)!r}: {problem}.")
     cuts = [cut for shard in layout.shards for cut in shard]
     sliced = {layout.tensors[n].key for n, box in cuts if box.shape != layout.tensors[n].shape}
-    if len(cuts) + len(sliced) > limits.MAX_ENTRIES:
+    check_entry_count(len(cuts) + len(sliced))
+
+
+def check_entry_count(count: int) -> None:
+    """Refuses an index with too many entries: one for each piece and each sliced tensor."""
+    if count > limits.MAX_ENTRIES:
         raise CheckpointError(
-            f"The index would have {len(cuts) + len(sliced):,} entries, over the limit of "
+            f"The index would have {count:,} entries, over the limit of "
             f"{limits.MAX_ENTRIES:,}. Save fewer tensors or slices."
         )
 
@@ -91,6 +96,12 @@ def gather(
     return list(tensors.values())
 
 
+def collector_paused_to_write(layout: Layout) -> contextlib.AbstractContextManager[None]:
+    """Pauses the collector if the layout's pieces are tiny."""
+    count, nbytes = sum(map(len, layout.shards)), sum(info.nbytes for info in layout.tensors)
+    return collector_paused_for(count, nbytes)
+
+
 def write_checkpoint(
     location: Location,
     layout: Layout,
@@ -102,8 +113,7 @@ def write_checkpoint(
     """Writes the files of a checked layout and commits them, or leaves the prefix as it was."""
     # Even a checkpoint of nothing has a data file, so that tools find one.
     shards = dict(enumerate(layout.shards)) or {0: []}
-    count, nbytes = sum(map(len, layout.shards)), sum(info.nbytes for info in layout.tensors)
-    with explained("save", location.path), collector_paused_for(count, nbytes):
+    with explained("save", location.path), collector_paused_to_write(layout):
         begun = location.storage.begin(location.path, len(shards), settings.durable)
         with contextlib.closing(begun) as transaction:
             pieces = delegate(transaction, shards) if delegate else []
