@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from checkpoint_io.bundle import checksums, strings, variants
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.bundle.table import ReadAt
-from checkpoint_io.engine.parallel import Bytes, Scratch
+from checkpoint_io.engine.parallel import Bytes, CrowdLock, Scratch
 from checkpoint_io.engine.read_plan import Chunk, Need, StringSink, Want
 from checkpoint_io.engine.settings import Meter
 from checkpoint_io.engine.sources import objects
@@ -41,13 +41,16 @@ class Fetcher:
     def __init__(self, storage: Storage, data_path: Callable[[int], str]) -> None:
         self._storage = storage
         self._data_path = data_path
-        self._checked: set[StoredPiece] = set()
+        self._crowd = CrowdLock()
+        self._checked: set[tuple[StoredPiece, Hashable]] = set()
         # The lengths of the last large string piece, which is often read in many parts.
         self._framing: tuple[StoredPiece, strings.Framing] | None = None
 
-    def trusts(self, piece: StoredPiece) -> bool:
-        """Whether a piece that has only one checksum has passed it."""
-        return piece in self._checked
+    def trusts(self, need: Need) -> bool:
+        """Whether a part is wanted of a piece that has only one checksum, and has passed it."""
+        return (need.piece, need.version) in self._checked and (
+            sum(want.box.size for want in need.wants) < need.piece.box.size
+        )
 
     def fetch(
         self, group: Sequence[Chunk], scratch: Scratch, on_flaw: OnFlaw, meter: Meter | None
@@ -60,11 +63,12 @@ class Fetcher:
             is_small = first.stop - first.start <= checksums.BLOCK_BYTES
             if len(group) > 1 or is_small or first.need.tensor.dtype.itemsize:
                 views = self._read(path, group, scratch)
-            for chunk, view in zip(group, views, strict=True):
-                if view is not None and chunk.need.tensor.dtype.itemsize:
-                    _take_numbers(chunk, view, on_flaw)
-                else:
-                    self._take_objects(chunk.need, self._reader(path, chunk, view), on_flaw)
+            with self._crowd.guard(len(group)):
+                for chunk, view in zip(group, views, strict=True):
+                    if view is not None and chunk.need.tensor.dtype.itemsize:
+                        _take_numbers(chunk, view, on_flaw)
+                    else:
+                        self._take_objects(chunk.need, self._reader(path, chunk, view), on_flaw)
         except (FileNotFoundError, EOFError) as error:
             fault = Fault.SHORT if isinstance(error, EOFError) else Fault.MISSING
             for chunk in group:
@@ -79,7 +83,7 @@ class Fetcher:
             for _, length, part in sorted(need.sums):
                 crc = checksums.join(crc, part, length)
             if crc == need.piece.crc:
-                self._checked.add(need.piece)
+                self._checked.add((need.piece, need.version))
             else:
                 on_flaw(Flaw(need, need.piece.box, _MISMATCH))
 
@@ -142,7 +146,7 @@ class Fetcher:
                 _deliver_strings(framing.packed(data, first, last), runs, wants, need.sink)
         if check and crc != piece.crc:
             raise FormatError(_MISMATCH)
-        self._checked.add(piece)
+        self._checked.add((piece, need.version))
 
 
 def _take_numbers(chunk: Chunk, data: Bytes, on_flaw: OnFlaw) -> None:

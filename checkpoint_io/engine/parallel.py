@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import itertools
 import mmap
@@ -15,11 +16,13 @@ import numpy as np
 from absl import logging
 from numpy.typing import NDArray
 
+from checkpoint_io.storage.page_cache import HUGE_PAGE
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 Bytes = NDArray[np.uint8]
 
-_HUGE_PAGE = 2 << 20
+_CROWD = 128
 
 
 class Scratch:
@@ -36,16 +39,30 @@ class Scratch:
 
 
 def _allocate(nbytes: int) -> Bytes:
-    if nbytes < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
     # Huge pages let a direct write go to the disk in a few large segments.
-    memory = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     try:
         memory.madvise(mmap.MADV_HUGEPAGE)
     except OSError as error:
         logging.log_first_n(logging.INFO, "No huge pages for I/O buffers: %r", 1, error)
     buffer = np.frombuffer(memory, np.uint8)
-    return buffer[-buffer.ctypes.data % _HUGE_PAGE :][:nbytes]
+    return buffer[-buffer.ctypes.data % HUGE_PAGE :][:nbytes]
+
+
+class CrowdLock:
+    """Lets one thread at a time work through a job of many tiny steps.
+
+    Each step lets go of the GIL, and threads that pass it back and forth are slower than one.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def guard(self, steps: int) -> contextlib.AbstractContextManager[object]:
+        """The lock, if a job of a few MiB has that many steps."""
+        return self._lock if steps > _CROWD else contextlib.nullcontext()
 
 
 def _start(name: str, job: Callable[..., None], *args: object, daemon: bool | None = None) -> None:

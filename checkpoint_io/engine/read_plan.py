@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,8 @@ class Need:
     tensor: StoredTensor
     piece: StoredPiece
     wants: list[Want]
-    # A piece with no block checksums was checked whole before, so a part of it can be read.
+    version: Hashable = None  # Of its file, as last seen.
+    # A piece with no block checksums was checked whole in that version, and now a part is wanted.
     trusted: bool = False
     # Such a piece's blocks are summed one by one, and joined at the end.
     sums: list[tuple[int, int, int]] | None = None
@@ -85,7 +86,7 @@ def chunks_of(need: Need, most_bytes: int) -> Iterator[Chunk]:
     first, last = (piece.offset - origin) // BLOCK_BYTES, (end - 1 - origin) // BLOCK_BYTES
     running = [0, *struct.unpack(f"<{len(piece.block_crcs) // 4}I", piece.block_crcs), piece.crc]
     checked_by_block = piece.has_crc and len(running) == last - first + 2
-    if piece.has_crc and not checked_by_block and not (need.trusted and _is_partial(need)):
+    if piece.has_crc and not checked_by_block and not need.trusted:
         need.sums = []
     spans = [
         _Span(want, *(piece.offset + at * width for at in geometry.flat_span(want.box, piece.box)))
@@ -140,10 +141,6 @@ def _block_ranges(
             blocks.setdefault(number, []).append(span)
     for number in sorted(blocks):
         yield range(number, number + 1), blocks[number]
-
-
-def _is_partial(need: Need) -> bool:
-    return sum(want.box.size for want in need.wants) < need.piece.box.size
 
 
 def _aim(chunk: Chunk, spans: Sequence[_Span]) -> None:

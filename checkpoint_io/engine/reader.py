@@ -27,6 +27,7 @@ from checkpoint_io.errors import (
     explained,
 )
 from checkpoint_io.storage import Location
+from checkpoint_io.storage.base import Stamp
 from sharding_policies import geometry
 from sharding_policies.cover import find_cover_fault
 from sharding_policies.errors import listing, printable
@@ -79,7 +80,7 @@ class BundleReader:
         with explained("read", self._index_path):
             self._stamp, index = self._read_index()
         self.header, self.tensors = index.header, index.tensors
-        self._sizes: dict[int, int | None] = {}
+        self._stamps: dict[int, Stamp | None] = {}  # As last seen, by shard; None if missing.
         self._box_indexes: dict[str, BoxIndex] = {}
         self._fetcher = Fetcher(self._storage, self.data_path)
 
@@ -173,6 +174,23 @@ class BundleReader:
             )
         for need in needs:
             fetcher.conclude(need, on_flaw)
+        changed = self._changed_under([n for n in needs if n.trusted or not n.piece.has_crc])
+        for need in changed:
+            if not need.piece.has_crc:
+                path = printable(self.data_path(need.piece.shard))
+                raise CheckpointError(f"{path} changed while it was being read. Try again.")
+        if changed:
+            self._fetch(changed, None, report, threads)
+
+    def _changed_under(self, unchecked: Sequence[Need]) -> list[Need]:
+        """Those reads whose file has changed, as reads that take nothing on trust."""
+        self._measure({need.piece.shard for need in unchecked})
+        now = [(need, self._stamps[need.piece.shard]) for need in unchecked]
+        return [
+            dataclasses.replace(need, version=stamp, trusted=False)
+            for need, stamp in now
+            if stamp != need.version
+        ]
 
     def stored_bytes(self, key: str, box: Box) -> int:
         """About how many bytes on disk a box takes."""
@@ -186,16 +204,17 @@ class BundleReader:
     def _resolve(self, requests: Iterable[Request], report: OnDamage) -> list[Need]:
         """Finds the pieces under each request, in file order, and reports those not there."""
         needs = self._needs(requests, report)
-        self._measure({piece.shard for piece in needs})
+        self._measure({piece.shard for piece in needs} - self._stamps.keys())
         present = []
         for piece, need in needs.items():
-            size = self._sizes[piece.shard]
-            if size is not None and size >= piece.offset + piece.size:
+            need.version = file = self._stamps[piece.shard]
+            if file is not None and file.size >= piece.offset + piece.size:
+                need.trusted = self._fetcher.trusts(need)
                 present.append(need)
                 continue
             problem, kind = "the file is missing, and with it the values", Fault.MISSING
-            if size is not None:
-                problem, kind = f"it ends at byte {size:,}, cutting off values", Fault.SHORT
+            if file is not None:
+                problem, kind = f"it ends at byte {file.size:,}, cutting off values", Fault.SHORT
             report(Damage(self.data_path(piece.shard), need.tensor.key, piece.box, problem), kind)
         return sorted(present, key=lambda need: (need.piece.shard, need.piece.offset))
 
@@ -211,7 +230,7 @@ class BundleReader:
                 report(Damage(self._index_path, key, fault.box, problem), Fault.DAMAGED)
             for piece, part in under:
                 if piece not in needs:
-                    needs[piece] = Need(tensor, piece, [], self._fetcher.trusts(piece))
+                    needs[piece] = Need(tensor, piece, [])
                 view = out if out is None or part is box else out[geometry.index_in(part, box)]
                 needs[piece].wants.append(Want(part, view))
         return needs
@@ -228,12 +247,12 @@ class BundleReader:
     def _measure(self, shards: set[int]) -> None:
         def measure(shard: int, _: object) -> None:
             try:
-                self._sizes[shard] = self._storage.size(self.data_path(shard))
+                self._stamps[shard] = self._storage.stamp(self.data_path(shard))
             except FileNotFoundError:
-                self._sizes[shard] = None
+                self._stamps[shard] = None
 
         with explained("read", self.prefix):
-            run_jobs(shards - self._sizes.keys(), measure, self._storage.read_threads)
+            run_jobs(shards, measure, self._storage.read_threads)
 
     def refuse(self, damage: Damage, fault: Fault) -> NoReturn:
         """Raises the error for some damage."""

@@ -13,7 +13,7 @@ from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.engine.collector import collector_paused
 from checkpoint_io.engine.encoders import Encoder, encoder_for
-from checkpoint_io.engine.parallel import Bytes, Scratch, run_jobs
+from checkpoint_io.engine.parallel import Bytes, CrowdLock, Scratch, run_jobs
 from checkpoint_io.engine.settings import Meter, Settings
 from checkpoint_io.engine.sources import Source
 from checkpoint_io.storage.base import ShardFile, Staging, Storage
@@ -128,6 +128,7 @@ class _Writer:
     ) -> None:
         self.unfinished: list[_File] = []
         self._staging = staging
+        self._crowd = CrowdLock()
         self._sources = sources
         self._meter = Meter(settings.progress, sum(file.size for file in files))
         self._lock = threading.Lock()
@@ -140,8 +141,10 @@ class _Writer:
         with file.lock:
             handle = file.handle = file.handle or self._staging.create(file.shard, file.size)
         buffer = scratch.take(min(file.window, file.size - start))
-        for entry in entries:
-            self._fill(entry, file, buffer, start)
+        # Sources that are not views may wait for a device or a server, which threads can share.
+        with self._crowd.guard(sum(self._sources[entry.tensor].is_view for entry in entries)):
+            for entry in entries:
+                self._fill(entry, file, buffer, start)
         handle.write(start, buffer)
         with file.lock:
             file.windows_left -= 1

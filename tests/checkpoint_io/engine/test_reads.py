@@ -1,5 +1,6 @@
 """Reads that span several checksum blocks, and strings that go straight into variables."""
 
+import os
 import random
 
 import numpy as np
@@ -8,6 +9,11 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
+from checkpoint_io.engine.reader import Request
+from checkpoint_io.engine.settings import Settings
+from checkpoint_io.storage import locate
+from checkpoint_io.tools import foreign
+from sharding_policies import dtypes
 from tests.support import VALUE, bits, data_files, flip, random_array, save_with
 
 MIB = 1 << 20
@@ -86,3 +92,35 @@ def test_damage_late_in_a_string_variable(verify_first, outcome, prefix):
     with pytest.raises(cio.CorruptCheckpointError, match=outcome):
         cio.Checkpoint(w=variable).read(prefix, cio.CheckpointOptions(verify_first=verify_first))
     assert np.any(tf.strings.length(variable)) != verify_first
+
+
+@pytest.mark.parametrize("data_alone", [False, True])
+@pytest.mark.parametrize(("writer", "old", "new"), [("stock", 1.0, 2.0), ("ours", "abc", "xyz")])
+def test_an_entry_with_one_checksum_is_not_trusted_once_its_file_changes(
+    writer, old, new, data_alone, prefix
+):
+    """Stock TensorFlow replaces the data files before the index."""
+    save_with(writer, prefix, None, w=tf.Variable(tf.fill([MIB], old)))
+    reader, (path,) = cio.open_checkpoint(prefix), data_files(prefix)
+    first = bits(reader.read("w" + VALUE, np.s_[:4]))
+    os.utime(path, (1, 1))
+    assert bits(reader.read("w" + VALUE, np.s_[4:8])) == first
+    save_with(writer, prefix + "2" * data_alone, None, w=tf.Variable(tf.fill([MIB], new)))
+    if data_alone:
+        os.replace(data_files(prefix + "2")[0], path)
+    for _ in range(2):
+        with pytest.raises(cio.CheckpointError, match="checksum" if data_alone else "replaced"):
+            reader.read("w" + VALUE, np.s_[8:12])
+
+
+def test_a_file_with_no_checksums_must_not_change_while_it_is_read(tmp_path):
+    path = tmp_path / "raw"
+    path.write_bytes(b"ab")
+    tensor = foreign.raw_tensor("w", dtypes.BY_NAME["uint8"], (2,), 0, 0)
+    reader = foreign.RawReader(locate(path, None), Settings(), [str(path)], [tensor])
+    request = Request("w", tensor.pieces[0].box, np.empty(2, "u1"))
+    reader.read([request])
+    assert request.out.tobytes() == b"ab"
+    path.write_bytes(b"xyz")
+    with pytest.raises(cio.CheckpointError, match="raw changed while it was being read"):
+        reader.read([request])
