@@ -54,7 +54,8 @@ def read_together(held: Sequence[Holding]) -> list[Any | None]:
         groups.setdefault((holding.device, holding.dtype.as_datatype_enum), []).append(number)
     values: list[Any] = [None] * len(held)
     for numbers in groups.values():
-        for start in range(0, len(numbers), _READS_PER_OP):
+        last = max(len(numbers) - _READS_PER_OP, 0)  # It overlaps, and so needs no other kernel.
+        for start in [*range(0, last, _READS_PER_OP), last]:
             batch = numbers[start : start + _READS_PER_OP]
             for number, value in zip(batch, _read_batch([held[n] for n in batch]), strict=True):
                 values[number] = value
