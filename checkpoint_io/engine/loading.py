@@ -289,10 +289,10 @@ def _fill_piecewise(reader: BundleReader, target: Piecewise, meter: Meter, limit
     if region and match.dtype.name == "string" and match.stored_part(region) == region:
         reader.read_strings(match.stored.key, region, target.take_strings, meter)
     elif region:
-        if match.dtype.name == "string":
-            limit = min(limit, MOST_COPIED * _STRING_OVERHEAD)
+        most = None if match.dtype.itemsize else MOST_COPIED
         for box, values in stream(reader, match, region, limit, meter):
-            target.take(box, values)
+            for run in geometry.runs(box, 0, box.size, most):
+                target.take(run, values[geometry.index_in(run, box)])
             del values  # Before the next is allocated.
     target.finish()
 
