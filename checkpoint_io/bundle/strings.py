@@ -39,12 +39,10 @@ class Packed:
         )
         return Packed(self.data, starts, stops)
 
-    def objects(self) -> NDArray[Any]:
-        """An array of `bytes`."""
-        data, elements = self.data, np.empty(self.starts.size, object)
+    def elements(self) -> list[bytes]:
+        """The strings in row-major order."""
         ranges = zip(self.starts.ravel().tolist(), self.stops.ravel().tolist(), strict=True)
-        elements[:] = [data[start:stop] for start, stop in ranges]
-        return elements.reshape(self.starts.shape)
+        return [self.data[start:stop] for start, stop in ranges]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -193,7 +193,7 @@ def _deliver_strings(
                 if sink is not None:
                     sink(shared, part)
                 elif out is not None:
-                    out[geometry.index_in(shared, box)] = part.objects()
+                    out[geometry.index_in(shared, box)] = objects(part.elements(), shared.shape)
         first += run.size
 
 

@@ -17,6 +17,7 @@ from checkpoint_io.engine.matching import Match
 from checkpoint_io.engine.parallel import run_jobs
 from checkpoint_io.engine.reader import BundleReader, Request
 from checkpoint_io.engine.settings import Meter
+from checkpoint_io.engine.sources import objects
 from checkpoint_io.errors import CheckpointError
 from sharding_policies import geometry
 from sharding_policies.errors import printable
@@ -65,7 +66,7 @@ class Piecewise(Target):
 
     def take_strings(self, box: Box, strings: Packed) -> None:
         """Accepts one box of strings. A target may have a faster way than through objects."""
-        self.take(box, strings.objects())
+        self.take(box, objects(strings.elements(), box.shape))
 
     def finish(self) -> None:
         """Follows the last piece."""

@@ -43,16 +43,17 @@ def test_tensors_far_above_the_budget_stay_within_it(prefix):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_short_strings_reuse_the_memory_of_the_old_ones(prefix):
+@pytest.mark.parametrize("mib", [1, 32])
+def test_short_strings_reuse_the_memory_of_the_old_ones(mib, prefix):
     script = """
         import sys, tensorflow as tf
         from benchmarks.measuring import measure
         from checkpoint_io import Checkpoint, CheckpointOptions
 
-        numbers = tf.strings.as_string(tf.range(1_500_000), width=11)
+        numbers = tf.strings.as_string(tf.range(2_000_000), width=11)
         words = tf.Variable(tf.strings.join([numbers] * 3, "-"))
-        checkpoint, options = Checkpoint(words=words), CheckpointOptions(memory_budget="1MiB")
+        checkpoint, options = Checkpoint(words=words), CheckpointOptions(memory_budget=sys.argv[2])
         checkpoint.write(sys.argv[1], options)
         print(measure(lambda: checkpoint.read(sys.argv[1], options))[1])
     """
-    assert float(run_python(script, prefix).stdout) <= 1 + 64
+    assert float(run_python(script, prefix, f"{mib}MiB").stdout) <= mib + 64

@@ -14,7 +14,7 @@ from checkpoint_io.engine.settings import Settings
 from checkpoint_io.storage import locate
 from checkpoint_io.tools import foreign
 from sharding_policies import dtypes
-from tests.support import VALUE, bits, data_files, flip, random_array, save_with
+from tests.support import VALUE, bits, data_files, flip, random_array, save_with, stock_read
 
 MIB = 1 << 20
 
@@ -63,6 +63,8 @@ def test_large_string_variables(shape, policy, prefix):
     array = random_array("string", shape)
     save_with("ours", prefix, policy, w=tf.Variable(array))
     assert bits(cio.load(prefix)["w" + VALUE]) == bits(array)
+    if policy is None:
+        assert bits(stock_read(prefix, "w" + VALUE, "string")) == bits(array)
 
     def restored(shape, resize=None):
         variable = tf.Variable(tf.fill(shape, "old"))

@@ -157,6 +157,7 @@ def test_large_files_are_all_synced_first_and_few_stay_open(prefix):
     assert most_open - before < 50
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_data_is_synced_before_the_index_and_the_folder_after(prefix, tmp_path):
     events = []
 

@@ -1,4 +1,6 @@
 import os
+import re
+import subprocess
 import sys
 
 import numpy as np
@@ -33,10 +35,16 @@ def fetched_by(action):
 
 
 def test_it_fetches_the_huge_pages_under_a_range_and_no_others(cold):
+    kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    kind = subprocess.check_output(["stat", "-f", "-c", "%t", cold.name], text=True).strip()
+    if (
+        kernel < (5, 18)
+        or kind != "ef53"
+        or not os.path.isdir("/sys/kernel/mm/transparent_hugepage")
+    ):
+        pytest.skip("This needs ext4, on a kernel that reads ahead in huge pages.")
     page_cache.prefetch(cold.fileno(), 8 * MIB, 2 * MIB)  # Loads what the first call needs.
     fetched = fetched_by(lambda: page_cache.prefetch(cold.fileno(), 3 * MIB, 2 * MIB))
-    if fetched < MIB:
-        pytest.skip("This kernel or file system does not read huge pages.")
     assert fetched == 4 * MIB
     assert not fetched_by(lambda: page_cache.prefetch(cold.fileno(), 2 * MIB, 4 * MIB))
     assert not fetched_by(lambda: page_cache.prefetch(cold.fileno(), 0, MIB))
