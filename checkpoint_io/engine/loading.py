@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.strings import MOST_COPIED, Packed
-from checkpoint_io.engine.collector import collector_paused, collector_paused_for
 from checkpoint_io.engine.matching import Match
 from checkpoint_io.engine.parallel import run_jobs
 from checkpoint_io.engine.reader import BundleReader, Request
@@ -172,12 +171,9 @@ def restore(
         changed.append(target)
         target.fill(reader)
 
-    stored = [match.stored for target in targets for match, _ in target.parts]
-    nbytes = sum(math.prod(t.shape) * t.dtype.itemsize or t.nbytes for t in stored)
-    with collector_paused_for(sum(len(tensor.pieces) for tensor in stored), nbytes):
-        batches = _batches(reader, targets)
-        meter = _check(reader, targets, batches[0], verify)
-        _fill(reader, targets, batches, meter, changed)
+    batches = _batches(reader, targets)
+    meter = _check(reader, targets, batches[0], verify)
+    _fill(reader, targets, batches, meter, changed)
     _on_their_hosts(targets, fill_there)
     meter.finish()
 
@@ -271,13 +267,12 @@ def _fill_batch(
 ) -> None:
     requests: list[Request] = []
     values: list[list[NDArray[Any]]] = []
-    with collector_paused():
-        for target in batch:
-            values.append([])
-            for number, (match, box) in enumerate(target.parts):
-                resized = match.keeps and match.shape != match.stored.shape
-                values[-1].append(_blank(match, box, target.present(number) if resized else None))
-                requests += match.requests(box, values[-1][-1])
+    for target in batch:
+        values.append([])
+        for number, (match, box) in enumerate(target.parts):
+            resized = match.keeps and match.shape != match.stored.shape
+            values[-1].append(_blank(match, box, target.present(number) if resized else None))
+            requests += match.requests(box, values[-1][-1])
     reader.read(requests, meter)
     for target, arrays in zip(batch, values, strict=True):
         changed.append(target)

@@ -14,7 +14,6 @@ from checkpoint_io.bundle import entries, index_reader
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.engine import read_plan
-from checkpoint_io.engine.collector import collector_paused
 from checkpoint_io.engine.fetching import Fetcher, Flaw
 from checkpoint_io.engine.parallel import run_jobs
 from checkpoint_io.engine.read_plan import Need, StringSink, Want
@@ -92,8 +91,7 @@ class BundleReader:
                 index_reader.check_size(stamp.size)
                 try:
                     data = storage.read(path, 0, stamp.size)
-                    with collector_paused():
-                        return stamp, index_reader.parse_index(data)
+                    return stamp, index_reader.parse_index(data)
                 except (FormatError, EOFError):
                     if storage.stamp(path) == stamp:  # Otherwise a save has just replaced it.
                         raise
@@ -218,7 +216,6 @@ class BundleReader:
             report(Damage(self.data_path(piece.shard), need.tensor.key, piece.box, problem), kind)
         return sorted(present, key=lambda need: (need.piece.shard, need.piece.offset))
 
-    @collector_paused()
     def _needs(self, requests: Iterable[Request], report: OnDamage) -> dict[StoredPiece, Need]:
         needs: dict[StoredPiece, Need] = {}
         for key, box, out in requests:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from checkpoint_io.bundle import entries
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
-from checkpoint_io.engine.collector import collector_paused, collector_paused_for
 from checkpoint_io.engine.settings import Settings
 from checkpoint_io.engine.sources import Source
 from checkpoint_io.engine.writer import write_shards
@@ -96,12 +95,6 @@ def gather(
     return list(tensors.values())
 
 
-def collector_paused_to_write(layout: Layout) -> contextlib.AbstractContextManager[None]:
-    """Pauses the collector if the layout's pieces are tiny."""
-    count, nbytes = sum(map(len, layout.shards)), sum(info.nbytes for info in layout.tensors)
-    return collector_paused_for(count, nbytes)
-
-
 def write_checkpoint(
     location: Location,
     layout: Layout,
@@ -113,11 +106,10 @@ def write_checkpoint(
     """Writes the files of a checked layout and commits them, or leaves the prefix as it was."""
     # Even a checkpoint of nothing has a data file, so that tools find one.
     shards = dict(enumerate(layout.shards)) or {0: []}
-    with explained("save", location.path), collector_paused_to_write(layout):
+    with explained("save", location.path):
         begun = location.storage.begin(location.path, len(shards), settings.durable)
         with contextlib.closing(begun) as transaction:
             pieces = delegate(transaction, shards) if delegate else []
             pieces += write_shards(location.storage, transaction, shards, sources, settings)
-            with collector_paused():
-                index = IndexWriter(gather(layout.tensors, pieces), layout.policy, record)
+            index = IndexWriter(gather(layout.tensors, pieces), layout.policy, record)
             transaction.commit(index.encode)

@@ -13,7 +13,6 @@ from typing import Any
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
 from checkpoint_io.engine import saving
-from checkpoint_io.engine.collector import collector_paused
 from checkpoint_io.engine.settings import Settings
 from checkpoint_io.engine.sources import Source
 from checkpoint_io.engine.team import Message, Team
@@ -148,9 +147,8 @@ def _write(
     location: Location, staging: Staging, share: Share, first: int, settings: Settings
 ) -> Message:
     shards = dict(enumerate(share.layout.shards, start=first))
-    with saving.collector_paused_to_write(share.layout):
-        pieces = write_shards(location.storage, staging, shards, share.sources, settings)
-        return encode_report(saving.gather(share.layout.tensors, pieces))
+    pieces = write_shards(location.storage, staging, shards, share.sources, settings)
+    return encode_report(saving.gather(share.layout.tensors, pieces))
 
 
 def encode_report(tensors: Sequence[StoredTensor]) -> Message:
@@ -175,7 +173,6 @@ def encode_report(tensors: Sequence[StoredTensor]) -> Message:
     return {"tensors": rows}
 
 
-@collector_paused()
 def merge_reports(reports: Sequence[Message]) -> list[StoredTensor]:
     """Joins the workers' reports, and checks that together they hold every element once."""
     tensors: dict[str, StoredTensor] = {}

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from checkpoint_io.bundle import checksums
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece
-from checkpoint_io.engine.collector import collector_paused
 from checkpoint_io.engine.encoders import Encoder, encoder_for
 from checkpoint_io.engine.parallel import Bytes, CrowdLock, Scratch, run_jobs
 from checkpoint_io.engine.settings import Meter, Settings
@@ -82,7 +81,6 @@ def write_shards(
     return [(entry.tensor, entry.stored) for file in files for entry in file.entries]
 
 
-@collector_paused()
 def _arrange(
     shard: int,
     cuts: Sequence[Cut],

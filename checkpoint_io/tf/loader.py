@@ -14,7 +14,6 @@ import tensorflow as tf
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.bundle.graphs import KERAS_STATE
 from checkpoint_io.engine import background, loading
-from checkpoint_io.engine.collector import collector_paused, collector_paused_for
 from checkpoint_io.engine.loading import Target
 from checkpoint_io.engine.matching import Matcher
 from checkpoint_io.engine.reader import BundleReader, Request
@@ -50,7 +49,6 @@ class GraphLoader:
         self.matcher = Matcher(reader, options.rules)
         self.keras_extras: set[int] = set()
 
-    @collector_paused()
     def gather(self, view: Any, proto: Any = None) -> LoadStatus:
         """Matches objects to values and changes nothing, apart from making optimizer slots."""
         rules = self._options.rules
@@ -181,8 +179,7 @@ def restore_graph(
     `proto` replaces the stored object graph. `approve` sees the matches before anything changes.
     """
     loader = GraphLoader(reader, options)
-    stored = reader.tensors.values()
-    with tf.device(None), collector_paused_for(len(stored), sum(t.nbytes for t in stored)):
+    with tf.device(None):
         status = loader.gather(view, proto)
         try:
             if approve is not None:

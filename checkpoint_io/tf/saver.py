@@ -10,7 +10,6 @@ from typing import Any
 import tensorflow as tf
 
 from checkpoint_io.engine import background, saving, team_saving
-from checkpoint_io.engine.collector import collector_paused
 from checkpoint_io.storage import locate
 from checkpoint_io.tf import capture, cluster, internals, registered, servers
 from checkpoint_io.tf.errors import as_stock_errors
@@ -22,7 +21,7 @@ from checkpoint_io.tf.options import CheckpointOptions
 def save_graph(view: Any, prefix: str, options: CheckpointOptions) -> None:
     """Saves now, or takes a snapshot and saves that in the background."""
     with background.turn():
-        with contextlib.ExitStack() as preparing, tf.device(None), collector_paused():
+        with contextlib.ExitStack() as preparing, tf.device(None):
             write = _prepare(view, prefix, options, preparing)
             cleanup = preparing.pop_all()
 
