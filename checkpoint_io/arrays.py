@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
@@ -57,15 +57,15 @@ def save(  # type: ignore[misc]
     settings = Settings.of(memory_budget, durable, None, progress, storage_options)
     location = locate(prefix, storage_options)
     saving.check_prefix(location)
-    with background.turn():
+
+    def prepare() -> Callable[[], None]:
         sources = frameworks.sources(trees.flatten(arrays), policy.stock_compatible, enable_async)
         layout = lay_out(policy, [source.info for source in sources])
         saving.check_storable(layout)
-        write = functools.partial(saving.write_checkpoint, location, layout, sources, settings)
-        if enable_async:
-            return background.start(write, os.fsdecode(prefix))
-    write()
-    return os.fsdecode(prefix)
+        return functools.partial(saving.write_checkpoint, location, layout, sources, settings)
+
+    future = background.save(prepare, os.fsdecode(prefix), enable_async)
+    return future if future and enable_async else os.fsdecode(prefix)
 
 
 def load(

@@ -1,37 +1,74 @@
-"""The process's one background save, and whoever waits for it."""
+"""The process's background save, and whoever waits for it."""
 
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401
+import concurrent.futures.thread
 import contextlib
 import contextvars
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
 
 from absl import logging
 
+from checkpoint_io.runtime.tasks import Task
 from sharding_policies.errors import printable
+
+# True on the background thread and its helpers, whose callbacks must not wait for the save.
+_is_saving = contextvars.ContextVar("is_saving", default=False)
 
 
 class _Save(Future[str]):
-    """A future that knows whether anyone has seen its failure."""
+    """A future that knows whether anyone has seen its failure.
 
-    seen = False
+    It answers from its task, so that a signal handler can wait for a save that is being waited for.
+    """
+
+    def __init__(self, job: Callable[[], object], prefix: str) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self.seen = False
+        self._prefix = prefix
+        # There are some only if a signal handler started one while this one was being prepared.
+        jobs = [job, *(save.task.wait for save in _lane.pending)]
+        self.task: Task[None] = Task(lambda: self._run(jobs), self._publish)
+
+    def _run(self, jobs: list[Callable[[], object]]) -> None:
+        _is_saving.set(True)
+        try:
+            while jobs:
+                jobs.pop()()
+        except BaseException as error:
+            logging.error("The background save of %s failed: %s", printable(self._prefix), error)
+            traceback.clear_frames(error.__traceback__)  # They hold the snapshot.
+            raise
+
+    def _publish(self) -> None:
+        if self.task.error is None:
+            self.set_result(self._prefix)
+        else:
+            self.set_exception(self.task.error)
+
+    def done(self) -> bool:
+        return self.task.done
+
+    def running(self) -> bool:
+        return not self.task.done
 
     def result(self, timeout: float | None = None) -> str:
-        self.exception(timeout)
-        return super().result()
+        if (error := self.exception(timeout)) is not None:
+            raise error
+        return self._prefix
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        if not self.task.wait(timeout):
+            raise concurrent.futures.TimeoutError
         self.seen = True
-        return error
+        return self.task.error
 
 
 class _Lane:
@@ -40,60 +77,52 @@ class _Lane:
 
     def reset(self) -> None:
         self.turn = threading.RLock()
-        self.pending: tuple[threading.Event, _Save] | None = None
+        self.pending: list[_Save] = []
 
 
 _lane = _Lane()
-# True on the background thread and its helpers, whose callbacks must not wait for the save.
-_is_saving = contextvars.ContextVar("is_saving", default=False)
 
 
 def wait() -> None:
     """Waits for the pending save. Raises its failure, unless that has been seen."""
-    pending = _lane.pending
-    if pending is None or _is_saving.get():
-        return
-    ended, future = pending
-    ended.wait()
-    if _lane.pending is pending:
-        _lane.pending = None
-    if not future.seen:
-        future.result()
+    for save in () if _is_saving.get() else list(_lane.pending):
+        save.task.wait()
+        with contextlib.suppress(ValueError):  # Another waiter was first.
+            _lane.pending.remove(save)
+        if not save.seen:
+            save.result()
 
 
-@contextlib.contextmanager
-def turn() -> Iterator[None]:
-    """Waits as `wait` does, and keeps other threads from starting a background save meanwhile."""
-    with contextlib.nullcontext() if _is_saving.get() else _lane.turn:
-        wait()
-        yield
+def save(
+    prepare: Callable[[], Callable[[], object]], prefix: str, in_background: bool
+) -> Future[str] | None:
+    """Waits as `wait` does, calls `prepare` on this thread, and runs the function that it returns.
 
-
-def start(job: Callable[[], Any], prefix: str) -> Future[str]:
-    """Runs a save on a thread that the interpreter waits for at exit. Call it within `turn`."""
-    future, ended = _Save(), threading.Event()
-    future.set_running_or_notify_cancel()
+    In the background, that runs on a thread which the interpreter waits for at exit.
+    """
     if _is_saving.get():  # A write callback saves again; it is in the background already.
-        job()
-        future.set_result(prefix)
-        return future
-    jobs = [job]  # Popped, so that the thread's arguments do not keep the snapshot alive.
+        prepare()()
+        finished: Future[str] = Future()
+        finished.set_result(prefix)
+        return finished
+    with _lane.turn:  # Not through a generator, which Ctrl-C could leave holding the lock.
+        wait()
+        write = prepare()
+        if in_background:
+            return _start(_Save(write, prefix))
+    write()
+    return None
 
-    def run() -> None:
-        _is_saving.set(True)
-        try:
-            jobs.pop()()
-        except BaseException as error:
-            logging.error("The background save of %s failed: %s", printable(prefix), error)
-            traceback.clear_frames(error.__traceback__)
-            future.set_exception(error)
-        else:
-            future.set_result(prefix)
-        finally:
-            ended.set()
 
-    threading.Thread(target=run, name="shardwright-save", daemon=False).start()
-    _lane.pending = ended, future
+def _start(future: _Save) -> _Save:
+    try:
+        future.task.start("shardwright-save")
+        _lane.pending.append(future)
+    except BaseException:
+        future.task.cancel()
+        future.seen = True
+        _lane.pending.append(future)
+        raise
     return future
 
 
@@ -108,8 +137,8 @@ def _report_at_exit() -> None:
 
 def _outlast_executors() -> None:
     """Waits before Python stops its thread pools, on which the object stores' clients rely."""
-    if pending := _lane.pending:
-        pending[0].wait()
+    for future in list(_lane.pending):
+        future.task.wait()
 
 
 # These hooks run last first, and `concurrent.futures.thread` has added its own by now.

@@ -6,6 +6,7 @@ import dataclasses
 import ntpath
 import os
 import re
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from checkpoint_io.bundle import entries
 from checkpoint_io.engine import state_file
 from checkpoint_io.engine.retention import Record, Retention
 from checkpoint_io.errors import FormatError, explained
+from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage import scheme_of
 from checkpoint_io.storage.base import Folders
 from sharding_policies.errors import printable
@@ -49,6 +51,7 @@ class Catalog:
 
     def __init__(self, files: Folders, folder: str, name: str, hours: float | None) -> None:
         self._files = files
+        self._changing = threading.Lock()
         self._folder = folder
         self._pattern = re.compile(re.escape(name) + r"-(-?\d+)")
         self._period = None if not hours else hours * 3600
@@ -132,8 +135,13 @@ class Catalog:
             older.sort(key=lambda record: record.time, reverse=True)
         return self.records[-1:] + older
 
+    @shielded
     def add(self, record: Record, retention: Retention, durable: bool) -> None:
         """Lists a committed checkpoint, and then deletes those that have expired."""
+        with self._changing:
+            self._add(record, retention, durable)
+
+    def _add(self, record: Record, retention: Retention, durable: bool) -> None:
         self.foreign.discard(record.name)
         self.damaged.discard(record.name)
         records = [*(r for r in self.records if r.name != record.name), record]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -42,6 +41,9 @@ class InPlace(Target):
     @abc.abstractmethod
     def memory(self) -> NDArray[Any]:
         """The array to fill. It is asked for only once everything has been checked."""
+
+    def finish(self) -> None:
+        """Follows the filling."""
 
 
 class Whole(Target):
@@ -239,6 +241,8 @@ def _fill(
     ]
     reader.read(requests, meter)
     del requests
+    for lender in in_place:
+        lender.finish()
 
     for target in targets:
         if isinstance(target, Piecewise):

@@ -16,6 +16,7 @@ import numpy as np
 from absl import logging
 from numpy.typing import NDArray
 
+from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
 from checkpoint_io.storage.page_cache import HUGE_PAGE
 
 Job = TypeVar("Job")
@@ -65,17 +66,19 @@ class CrowdLock:
         return self._lock if steps > _CROWD else contextlib.nullcontext()
 
 
-def _start(name: str, job: Callable[..., None], *args: object, daemon: bool | None = None) -> None:
-    """Starts a thread with this one's context variables, which mark a background save."""
+def _start(name: str, job: Callable[[], None], daemon: bool = False) -> threading.Thread:
+    """Starts a thread with this one's context variables, which tell what task it works for."""
     inherit = contextvars.copy_context().run
-    threading.Thread(target=inherit, args=(job, *args), name=name, daemon=daemon).start()
+    thread = threading.Thread(target=inherit, args=(job,), name=name, daemon=daemon)
+    thread.start()
+    return thread
 
 
 def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads: int) -> None:
     """Does every job, taking them in order, and raises the first failure.
 
-    The caller's thread works too. No thread outlives the call, even on Ctrl-C. An executor would
-    not do: it takes all jobs at once, and refuses work while the interpreter waits to exit.
+    No thread outlives the call. An executor would not do: it takes all jobs at once, and refuses
+    work while the interpreter waits to exit.
     """
     rest = iter(jobs)
     first = list(itertools.islice(rest, threads))
@@ -86,6 +89,7 @@ def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads:
         scratch = Scratch()
         try:
             while not failures:
+                stop_if_cancelled()
                 with lock:
                     job = next(queue, None)
                 if job is None:
@@ -94,29 +98,22 @@ def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads:
         except BaseException as error:
             failures.append(error)
 
-    def help_out(done: threading.Event) -> None:
+    @shielded
+    def drain_together() -> None:
+        helpers: list[threading.Thread] = []
         try:
-            drain()
-        finally:
-            done.set()
+            for _ in first[1:]:
+                helpers.append(_start("shardwright-io", drain))
+        except RuntimeError as error:
+            logging.info("Working with %d threads: %r", len(helpers) + 1, error)
+        drain()
+        for helper in helpers:
+            helper.join()
 
-    helpers = []
-    try:
-        for _ in first[1:]:
-            done = threading.Event()
-            _start("shardwright-io", help_out, done)
-            helpers.append(done)
-    except RuntimeError as error:
-        logging.info("Working with %d threads: %r", len(helpers) + 1, error)
-    except BaseException as error:
-        failures.append(error)
-    drain()
-    while helpers:
-        try:
-            helpers[-1].wait()
-            helpers.pop()
-        except BaseException as error:
-            failures.append(error)
+    if len(first) > 1:
+        drain_together()
+    else:
+        drain()
     if failures:
         # Ctrl-C wins over whatever else went wrong.
         raise min(failures, key=lambda error: isinstance(error, Exception))
@@ -141,6 +138,7 @@ def within(seconds: float, job: Callable[[], Result], sign: Callable[[], object]
         return job()
     last, deadline = sign(), time.monotonic() + seconds
     while not wait([outcome], min(seconds / 4, 1)).done:
+        stop_if_cancelled()
         if (now := sign()) != last:
             last, deadline = now, time.monotonic() + seconds
         elif time.monotonic() > deadline:

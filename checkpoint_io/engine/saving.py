@@ -13,6 +13,7 @@ from checkpoint_io.engine.settings import Settings
 from checkpoint_io.engine.sources import Source
 from checkpoint_io.engine.writer import write_shards
 from checkpoint_io.errors import CheckpointError, Fault, explained
+from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
 from checkpoint_io.storage import Location, scheme_of
 from checkpoint_io.storage.base import Transaction
 from sharding_policies import dtypes, geometry, limits
@@ -95,6 +96,7 @@ def gather(
     return list(tensors.values())
 
 
+@shielded
 def write_checkpoint(
     location: Location,
     layout: Layout,
@@ -112,4 +114,5 @@ def write_checkpoint(
             pieces = delegate(transaction, shards) if delegate else []
             pieces += write_shards(location.storage, transaction, shards, sources, settings)
             index = IndexWriter(gather(layout.tensors, pieces), layout.policy, record)
+            stop_if_cancelled()
             transaction.commit(index.encode)

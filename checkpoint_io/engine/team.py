@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.runtime.tasks import stop_if_cancelled
 from sharding_policies.errors import printable
 
 Message = dict[str, Any]
@@ -90,6 +91,7 @@ class Team:
         patience = self._timeout * (1 if self.leads else 1.5)
         deadline = time.monotonic() + patience
         while (left := deadline - time.monotonic()) > 0:
+            stop_if_cancelled()
             key = f"{rank}/{self._read[rank]}"
             text = self._reach(self._board.get, key, min(left, self._timeout / 8, 1))
             if self.leads:

@@ -18,6 +18,7 @@ from checkpoint_io.engine.sources import Source
 from checkpoint_io.engine.team import Message, Team
 from checkpoint_io.engine.writer import write_shards
 from checkpoint_io.errors import CheckpointError, Fault, explained
+from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
 from checkpoint_io.storage import Location
 from checkpoint_io.storage.base import Staging
 from sharding_policies import dtypes, geometry, limits
@@ -50,6 +51,7 @@ def telling(team: Team | None) -> Iterator[None]:
         raise
 
 
+@shielded
 def write_together(
     team: Team, location: Location, share: Share, settings: Settings, record: str
 ) -> None:
@@ -102,6 +104,7 @@ def _lead(
     team.send({"token": transaction.token, "firsts": firsts})
     reports = team.gather(_write(location, transaction, share, 0, settings))
     index = IndexWriter(merge_reports(reports), share.layout.policy, record)
+    stop_if_cancelled()
     if not team.decide("commit"):
         raise CheckpointError(
             f"{team.names[0]} stalled until another worker gave up.", Fault.TIMEOUT

@@ -36,6 +36,15 @@ class Location:
                 return False
         return True
 
+    def spelled(self, given: str) -> str:
+        """The path as the user gave it, unless a `chdir` has made that lead elsewhere."""
+        try:
+            is_relative = not scheme_of(given) and not os.path.isabs(given)
+            moved = is_relative and os.path.join(os.getcwd(), given) != self.path
+        except FileNotFoundError:  # The working directory is gone.
+            moved = True
+        return self.path if moved else given
+
     def saved_model_variables(self) -> str | None:
         """The checkpoint prefix inside, if this is a SavedModel's folder."""
         if self.exists("saved_model.pb") or self.exists("saved_model.pbtxt"):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from checkpoint_io.bundle import entries
+from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage import page_cache
 from checkpoint_io.storage.base import Staging, Stamp, Storage, Transaction
 from checkpoint_io.storage.local_commit import LocalStaging, LocalTransaction
@@ -60,6 +61,7 @@ class LocalStorage(Storage):
         os.stat(workspace)
         return LocalStaging(workspace, durable)
 
+    @shielded
     def replace(self, path: str, data: bytes, durable: bool) -> None:
         with self._workspace(path, durable) as workspace:
             draft = os.path.join(workspace.path, "file")
@@ -68,6 +70,7 @@ class LocalStorage(Storage):
             if durable:
                 sync_folder(workspace.folder)
 
+    @shielded
     def delete(self, prefix: str) -> None:
         # Closing the workspace removes the data files; if we die first, the next save does.
         with self._workspace(prefix, durable=False) as workspace, workspace.exclusive():

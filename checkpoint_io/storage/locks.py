@@ -1,4 +1,4 @@
-"""File locks that the system releases when their holder dies."""
+"""File locks that the system releases when their holder dies. Take them in `tasks.shielded`."""
 
 from __future__ import annotations
 
@@ -7,16 +7,25 @@ import errno
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 
 from absl import logging
 
+from checkpoint_io.runtime.tasks import stop_if_cancelled
+
 if sys.platform != "win32":
     import fcntl
 
 _WAIT_SECONDS = 600
+# Far longer than a writer takes between making a lock file and opening it to all users.
+_GRACE_SECONDS = 1
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
+
+_open_locks: set[FileLock] = set()
+_forking = threading.RLock()  # Keeps a fork from seeing a descriptor that is not in the set.
 
 
 class FileLock:
@@ -29,15 +38,20 @@ class FileLock:
 
     def try_acquire(self) -> bool:
         """Takes the lock unless someone holds it. Succeeds where locks are not `supported`."""
-        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         held = False
         try:
+            with _forking:
+                self._fd = _open_for_all(self._path)
+                _open_locks.add(self)
+            if self._fd is None:
+                return False
             if sys.platform == "win32":
                 raise OSError(errno.ENOSYS, "no flock")
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder may have removed the file since we opened it.
-            held = os.path.samestat(os.fstat(self._fd), os.stat(self._path))
-        except (BlockingIOError, FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):
+                held = os.path.samestat(os.fstat(self._fd), os.stat(self._path))
+        except BlockingIOError:
             return False
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
@@ -52,32 +66,81 @@ class FileLock:
 
     def release(self) -> None:
         """Lets go, if held."""
-        fd, self._fd = self._fd, None
-        if fd is not None:
-            # Closing alone would not release it while a forked child shares the descriptor.
-            if sys.platform != "win32":
-                with contextlib.suppress(OSError):  # Not held, or not supported.
-                    fcntl.flock(fd, fcntl.LOCK_UN)
-            os.close(fd)
+        if self._fd is not None and sys.platform != "win32":
+            # Closing alone would not release it while a child that C code forked has a copy.
+            with contextlib.suppress(OSError):  # Not held, or not supported.
+                fcntl.flock(self._fd, fcntl.LOCK_UN)
+        self.close()
+
+    def close(self) -> None:
+        """Drops this process's descriptor."""
+        with _forking:
+            fd, self._fd = self._fd, None
+            _open_locks.discard(self)
+            if fd is not None:
+                os.close(fd)
+
+
+def _open_for_all(path: str) -> int | None:
+    """Opens a lock file that other users can take over, or gives None if it has just gone."""
+    try:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+    except FileExistsError:
+        with contextlib.suppress(FileNotFoundError):
+            try:
+                return os.open(path, os.O_RDWR | _NO_FOLLOW)
+            except PermissionError:
+                return os.open(path, os.O_RDONLY | _NO_FOLLOW)  # Enough for all but NFS.
+        return None
+    set_mode(path, 0o666, fd)
+    return fd
+
+
+def set_mode(path: str, mode: int, fd: int | None = None) -> None:
+    """Sets permissions regardless of the umask, where the file system has any."""
+    try:
+        os.chmod(fd if fd is not None and os.chmod in os.supports_fd else path, mode)
+    except OSError as error:
+        logging.log_first_n(logging.INFO, "Permissions cannot be set here: %r", 1, error)
 
 
 @contextlib.contextmanager
 def holding(path: str) -> Iterator[None]:
     """Waits for the lock on `path`, and leaves no file behind."""
-    lock, deadline = FileLock(path), time.monotonic() + _WAIT_SECONDS
-    while not lock.try_acquire():
-        if time.monotonic() > deadline:
-            raise OSError(errno.EBUSY, f"another writer held a lock for {_WAIT_SECONDS} s", path)
-        time.sleep(0.005)
+    lock = FileLock(path)
+    _wait_for(lock, path)
     try:
         yield
     finally:
         try:
             os.unlink(path)
-        except OSError as error:
-            logging.warning("Could not remove a lock file, which the next save reuses: %r", error)
+        except OSError as error:  # As for another user's file in a sticky folder.
+            logging.info("Could not remove a lock file, which the next save reuses: %r", error)
         finally:
             lock.release()
+
+
+def _wait_for(lock: FileLock, path: str) -> None:
+    start = readable = time.monotonic()
+    while True:
+        try:
+            if lock.try_acquire():
+                return
+            readable = time.monotonic()
+        except PermissionError:
+            if not os.path.lexists(path):
+                raise
+            if time.monotonic() - readable > _GRACE_SECONDS:
+                # Its maker was killed before it opened the file to all, and so never locked it.
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(path)
+                readable = time.monotonic()
+        waited = time.monotonic() - start
+        if waited > _WAIT_SECONDS:
+            raise OSError(errno.EBUSY, f"another writer held a lock for {_WAIT_SECONDS} s", path)
+        if waited > _GRACE_SECONDS:  # Not sooner, since a cancelled save needs it to clean up.
+            stop_if_cancelled()
+        time.sleep(0.005)
 
 
 @functools.cache
@@ -85,4 +148,17 @@ def _warn_unsupported() -> None:
     logging.warning(
         "This file system has no file locks. Saves stay atomic, but do not let two writers share "
         "a prefix, and remove the .shardwright-* folders of killed saves by hand."
+    )
+
+
+def _close_in_child() -> None:
+    """A child's copies would keep the locks held after the parent has been killed."""
+    for lock in list(_open_locks):
+        lock.close()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_close_in_child
     )

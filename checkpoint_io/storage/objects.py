@@ -10,6 +10,7 @@ import numpy as np
 
 from checkpoint_io.bundle import entries, index_reader
 from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage import claims
 from checkpoint_io.storage.base import Staging, Stamp, Storage, Transaction
 from checkpoint_io.storage.buckets import MAX_OBJECT_BYTES, MAX_PARTS, Bucket
@@ -121,6 +122,7 @@ class ObjectStorage(Storage):
     def replace(self, path: str, data: bytes, durable: bool) -> None:
         self._bucket.put(self._key(path), data)
 
+    @shielded
     def delete(self, prefix: str) -> None:
         janitor, base = self._split(prefix)
 

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 
 from absl import logging
 
@@ -43,6 +44,8 @@ class Workspace:
                 for name in filter(_NAME.fullmatch, os.listdir(self.folder)):
                     Workspace(self._files, self.folder, self._durable, name)._clear_if_dead()
                 os.mkdir(self.path)
+                # Whoever may save in the folder may then clear this one, should we be killed.
+                locks.set_mode(self.path, stat.S_IMODE(os.stat(self.folder).st_mode) | stat.S_IRWXU)
                 self._owner.try_acquire()
         except BaseException:
             self.close()
@@ -52,6 +55,7 @@ class Workspace:
         """Notes that the files of the prefix `base` are about to change."""
         draft = os.path.join(self.path, "draft")
         write_new(draft, os.fsencode(base), durable=False)
+        locks.set_mode(draft, 0o644)
         os.replace(draft, os.path.join(self.path, _JOURNAL))
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -41,6 +41,31 @@ def items_of(graph: ObjectGraph) -> list[Item]:
     with tf.device(tensors.host_device()):
         encoded = tf.constant(graph.proto.SerializeToString())
     return [*graph.items, Item(OBJECT_GRAPH_KEY, "", encoded, None)]
+
+
+def detached(items: Sequence[Item]) -> list[Item]:
+    """The items, with a copy of each value that could change before it is written.
+
+    An update leaves a listed variable's old buffer alone. Of other state nothing is known: a dense
+    lookup table exports its live buckets, and a trackable may hand over its own NumPy array.
+    """
+    return [item._replace(value=_detached(item.value)) for item in items]
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Holding | dtensor.DVariable):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    tensor, device = _read(value)
+    if tensor is None or is_dtensor(tensor) or tensor.dtype in (tf.variant, tf.resource):
+        return tensor  # A variant is turned into bytes as it is captured.
+    return _Copy(tensors.copy_of(tensor), device)
+
+
+class _Copy(NamedTuple):
+    tensor: Any
+    device: str  # Of the original.
 
 
 def take_snapshot(items: Sequence[Item], policy: Any, extra: Sequence[Source] = ()) -> Snapshot:
@@ -126,6 +151,8 @@ def _read(value: Any) -> tuple[Any, str]:
     """An item's tensor (None if it is not initialized) and its device."""
     if isinstance(value, Holding):
         return value.read(), value.device
+    if isinstance(value, _Copy):
+        return value
     if isinstance(value, internals.SaveSpec):
         with tf.device(value.device):
             value = value.tensor

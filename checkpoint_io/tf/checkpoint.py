@@ -9,10 +9,10 @@ import tensorflow as tf
 from absl import logging
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.engine import background
+from checkpoint_io.engine import background, state_file
 from checkpoint_io.engine.reader import BundleReader
-from checkpoint_io.errors import CheckpointError, Fault
-from checkpoint_io.storage import can_locate, locate
+from checkpoint_io.errors import CheckpointError, Fault, explained
+from checkpoint_io.storage import Location, can_locate, locate
 from checkpoint_io.tf import internals
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.loader import restore_graph
@@ -35,7 +35,18 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
     def save(self, file_prefix: Any, options: Any = None) -> Any:
         """Saves to `file_prefix` with the next `save_counter` appended, and returns that prefix."""
         self.sync()  # Before the counter moves, since this may raise.
-        return super().save(file_prefix, _private(options))
+        own = _private(options)
+        if why_stock_ops(os.fsdecode(file_prefix), own):
+            return super().save(file_prefix, own)
+        number = int(self.save_counter.assign_add(1).numpy())
+        prefix = f"{os.fsdecode(file_prefix)}-{number}"
+        with as_stock_errors():
+            place = locate(prefix, own.storage_options)
+        own.experimental_write_callbacks = [
+            *(own.experimental_write_callbacks or ()),
+            lambda: _list_alone(place, own.durable),
+        ]
+        return self._write(prefix, own)
 
     def _write(self, file_prefix: Any, options: Any = None) -> Any:
         options = _private(options)
@@ -87,6 +98,14 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         """Waits for the background save, if there is one, and raises its failure."""
         with as_stock_errors():
             background.wait()
+
+
+def _list_alone(place: Location, durable: bool) -> None:
+    """Makes the folder's state file name this checkpoint and no other, as stock TensorFlow does."""
+    folder, name = os.path.split(place.path)
+    path = os.path.join(folder, state_file.NAME)
+    with as_stock_errors(), explained("write", path):
+        place.storage.replace(path, state_file.encode(state_file.State([name], [], 0)), durable)
 
 
 def adopt(checkpoint: Any) -> Any:

@@ -25,7 +25,10 @@ from sharding_policies.slice_spec import parse_spec
 class Claims:
     """Makes targets. A mismatch is left with the matcher, which reports them all together."""
 
-    def __init__(self, matcher: Matcher, aliases: Mapping[str, str], servers_read: bool) -> None:
+    def __init__(
+        self, matcher: Matcher, aliases: Mapping[str, str], servers_read: bool, in_place: bool
+    ) -> None:
+        self._in_place = in_place
         self._servers_read = servers_read
         self._local_task = internals.local_task()
         self._matcher = matcher
@@ -53,16 +56,13 @@ class Claims:
         if isinstance(claimed, Holding):
             if found := self.match(key, claimed.dtype, claimed.shape, claimed.spec):
                 yield self._of_holding(claimed, *found)
-        elif isinstance(claimed, dtensor.DVariable):
+        elif type(claimed) is dtensor.DVariable:
             dtype = tf.bfloat16 if claimed.save_as_bf16 else claimed.dtype
             if found := self.match(key, dtype, claimed.shape):
                 yield DVariableTarget(found[0], claimed)
         elif isinstance(claimed, tf.__internal__.tracking.Trackable):
-            if (held := holdings.of_trackable(claimed)) is not None:
-                yield from self.of(key, held)
-                return
-            for factory in claimed._gather_saveables_for_checkpoint().values():
-                yield from self.of(key, factory(name=key) if callable(factory) else factory)
+            for part in holdings.parts_of(claimed, key):
+                yield from self.of(key, part)
         else:
             for saveable in internals.saveable_objects_for_op(claimed, key):
                 held = holdings.of_saveable(saveable)
@@ -78,8 +78,8 @@ class Claims:
             if not box.shape or (
                 box.size and all(tensors.can_slice(k, len(box.shape)) for k in kinds)
             ):
-                return ServerTarget(holding, match, box)
-        return variable_target(holding, match, box)
+                return ServerTarget(holding, match, box, self._in_place)
+        return variable_target(holding, match, box, self._in_place)
 
     def of_python_state(self, key: str, state: Any) -> Iterator[Target]:
         """The target for a `PythonState`."""
@@ -87,12 +87,11 @@ class Claims:
             yield Handed([found], lambda values: state.deserialize(values[0].item()))
 
     def _of_saveable(self, saveable: Any) -> Iterator[Target]:
-        variable = _variable_of(saveable)
-        shape = None if variable is None else variable.shape
+        shape = _shape_of(saveable)
         parts = [self.match(s.name, s.dtype, shape, s.slice_spec.strip()) for s in saveable.specs]
         found = [part for part in parts if part]
         if len(found) == len(parts):
-            yield Handed(found, functools.partial(_restore, saveable), variable)
+            yield Handed(found, functools.partial(_restore, saveable), saveable.specs)
         elif found:
             self._matcher.refuse(found[0][0].key, "its object takes all of its tensors or none")
 
@@ -102,13 +101,17 @@ def _dims(shape: Any) -> tuple[Any, ...] | None:
     return None if shape.rank is None else tuple(shape.as_list())
 
 
-def _variable_of(saveable: Any) -> Any | None:
-    """The variable behind a saveable that restores it by TensorFlow's own code."""
+def _shape_of(saveable: Any) -> Any | None:
+    """The shape that a saveable needs, if it is known to restore a variable as it is."""
     for name in ("_sync_on_read_variable", "_distributed_variable", "_mirrored_variable"):
         if hasattr(saveable, name):
-            return getattr(saveable, name)
-    owner = getattr(saveable, "_trackable", None)
-    return owner if holdings.is_keras_variable(owner) else None
+            return getattr(saveable, name).shape
+    owner: Any = getattr(saveable, "_trackable", None)
+    if isinstance(owner, tf.Variable) or holdings.is_keras_variable(owner):
+        # Restore code from elsewhere may expect any shape, such as that of packed values.
+        home = getattr(owner._restore_from_tensors, "__module__", "")
+        return owner.shape if home.startswith(("tensorflow.", "keras.")) else None
+    return saveable._var_shape if type(saveable) is internals.ResourceVariableSaveable else None
 
 
 def _restore(saveable: Any, values: Sequence[NDArray[Any]]) -> None:

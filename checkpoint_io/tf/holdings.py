@@ -1,17 +1,20 @@
-"""Finds the device buffers behind TensorFlow's many kinds of variable."""
+"""Finds the device buffers behind the listed classes of variable.
+
+Any other class, and any subclass, has no holding, and goes through its own save and restore code.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import enum
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from checkpoint_io.tf import internals
+from sharding_policies.errors import printable
 from sharding_policies.mesh import Sharding
 
 _READS_PER_OP = 16
@@ -77,55 +80,41 @@ def _read_batch(held: Sequence[Holding]) -> Sequence[Any | None]:
     return [holding.read() if value._shape_tuple() == (0,) else value for holding, value in pairs]
 
 
-class _Kind(enum.Enum):
-    PLAIN = enum.auto()
-    KERAS = enum.auto()
-    OTHER = enum.auto()
+# What a subclass, or one object, replaces to be saved in another way.
+_HOOKS = ("_serialize_to_tensors", "_restore_from_tensors", "_gather_saveables_for_checkpoint")
 
 
-_kinds: dict[type, _Kind] = {}
+def _is_one_of(obj: Any, classes: Container[type]) -> bool:
+    """Whether an object is of one of these very classes. A subclass may behave in any way."""
+    return type(obj) in classes and obj.__dict__.keys().isdisjoint(_HOOKS)
 
 
-def _kind(obj: Any) -> _Kind:
-    """Whether an object saves itself exactly as a plain or a Keras 3 variable does."""
-    kind = _kinds.get(type(obj))
-    if kind is None:
-        keras = getattr(sys.modules.get("keras"), "Variable", None)
-        kind = _Kind.OTHER
-        for base, name in ((internals.BaseResourceVariable, _Kind.PLAIN), (keras, _Kind.KERAS)):
-            if isinstance(base, type) and isinstance(obj, base) and _saves_like(obj, base):
-                kind = _kinds[type(obj)] = name
-    return kind
-
-
-def _saves_like(obj: Any, base: type) -> bool:
-    hooks = ("_serialize_to_tensors", "_restore_from_tensors")
-    same = all(getattr(type(obj), hook) is getattr(base, hook) for hook in hooks)
-    return same and internals.trackable_has_serialize_to_tensor(obj)
+def _keras_classes() -> tuple[type, ...]:
+    """Keras 3's variable class, which some versions export through an empty subclass."""
+    modules = (sys.modules.get("keras.src.backend"), sys.modules.get("keras"))
+    return tuple(module.Variable for module in modules if hasattr(module, "Variable"))  # type: ignore[union-attr]
 
 
 def of_trackable(obj: Any) -> Holding | Any | None:
     """The holding or `DVariable` behind a plain or Keras variable, or None for other objects."""
-    kind = _kind(obj)
-    if kind is _Kind.OTHER or "_serialize_to_tensors" in obj.__dict__:
-        return None
-    return of_variable(obj.value) if kind is _Kind.KERAS else of_variable(obj)
+    if _is_one_of(obj, internals.PLAIN_VARIABLES):
+        return of_variable(obj)
+    return of_variable(obj.value) if _is_one_of(obj, _keras_classes()) else None
 
 
 def of_saveable(saveable: Any) -> Holding | Any | None:
     """The same for the `SaveableObject`s that partitioned and distributed variables give."""
     kind = type(saveable)
     if kind is internals.ResourceVariableSaveable:
-        (spec,) = saveable.specs
-        return Holding(
-            [saveable.handle_op], spec.device, spec.dtype, saveable._var_shape, spec.slice_spec
-        )
+        held = of_variable(saveable.op)
+        spec = saveable.specs[0].slice_spec
+        return dataclasses.replace(held, spec=spec) if isinstance(held, Holding) else None
     if kind is internals.MirroredSaveable:
         return of_variable(saveable._mirrored_variable)
     if kind is internals.DistributedSaveable:
         return of_variable(saveable._distributed_variable)
     if kind is internals.DVariableSaveable:
-        return saveable._dvariable
+        return of_variable(saveable._dvariable)
     if kind is internals.TrackableSaveable:
         return of_trackable(saveable._trackable)
     own = getattr(saveable, "holding", None)
@@ -134,18 +123,17 @@ def of_saveable(saveable: Any) -> Holding | Any | None:
 
 def of_variable(variable: Any) -> Holding | Any | None:
     """The same for a TensorFlow variable, which may be mirrored."""
-    while isinstance(variable, internals.SERVER_WRAPPERS):
+    while _is_one_of(variable, internals.SERVER_WRAPPERS):
         variable = variable._v
     replicas, everywhere = [variable], False
-    if _kind(variable) is not _Kind.PLAIN:
-        if isinstance(variable, dtensor.DVariable):
+    if not _is_one_of(variable, internals.PLAIN_VARIABLES):
+        if type(variable) is dtensor.DVariable:
             return variable
-        # Sync-on-read variables are reduced, and lazy TPU variables set up, by TensorFlow's code.
+        # Sync-on-read variables are reduced by TensorFlow's code.
         if (
-            not isinstance(variable, internals.DistributedVariable)
+            not _is_one_of(variable, internals.MIRRORED_VARIABLES)
             or variable.synchronization == tf.VariableSynchronization.ON_READ
-            or hasattr(variable, "_lazy_tracker")
-            or any(_kind(replica) is not _Kind.PLAIN for replica in variable._values)
+            or not all(_is_one_of(each, internals.PLAIN_VARIABLES) for each in variable._values)
         ):
             return None
         replicas = list(variable._values)
@@ -159,14 +147,26 @@ def of_variable(variable: Any) -> Holding | Any | None:
 
 def is_keras_variable(obj: Any) -> bool:
     """Whether `obj` is a Keras 3 variable."""
-    return _kind(obj) is _Kind.KERAS
+    return isinstance(obj, _keras_classes())
 
 
-def of_any_variable(variable: Any) -> Any:
-    """The holding or `DVariable` behind a TensorFlow or Keras variable, or else that variable."""
-    variable = variable.value if is_keras_variable(variable) else variable
-    held = of_variable(variable)
-    return variable if held is None else held
+def parts_of(variable: Any, key: str) -> Sequence[Any]:
+    """A variable's holding or `DVariable`, or else the `SaveableObject`s that it makes itself."""
+    inner = variable.value if _is_one_of(variable, _keras_classes()) else variable
+    if (held := of_variable(inner)) is not None:
+        return [held]
+    factories = internals.saveable_objects_from_trackable(inner).values()
+    made = (factory(name=key) if callable(factory) else factory for factory in factories)
+    saveables = [one for some in made for one in internals.saveable_objects_for_op(some, key)]
+    specs = [spec for saveable in saveables for spec in saveable.specs]
+    if len({spec.name for spec in specs}) != 1:
+        raise TypeError(
+            f"{printable(key)} is a {type(inner).__name__}, which does not save itself as one "
+            "tensor. Give it to a checkpoint_io.Checkpoint."
+        )
+    for spec in specs:
+        spec.name = key
+    return saveables
 
 
 def is_leaf_variable(obj: Any) -> bool:
@@ -174,3 +174,9 @@ def is_leaf_variable(obj: Any) -> bool:
     return type(obj) is internals.ResourceVariable and not obj.__dict__.get(
         "_self_unconditional_checkpoint_dependencies"
     )
+
+
+def of_any_variable(variable: Any) -> Any:
+    """The holding or `DVariable` behind a TensorFlow or Keras variable, or else that variable."""
+    held = of_variable(variable.value if is_keras_variable(variable) else variable)
+    return variable if held is None else held

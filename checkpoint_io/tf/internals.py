@@ -37,13 +37,17 @@ try:
     )
     from tensorflow.python.compiler.xla.experimental.xla_sharding import Sharding as XlaSharding
     from tensorflow.python.distribute.ps_values import AggregatingVariable, CachingVariable
-    from tensorflow.python.distribute.values import DistributedVariable
+    from tensorflow.python.distribute.tpu_values import TPUDistributedVariable, TPUMirroredVariable
+    from tensorflow.python.distribute.values import DistributedVariable, MirroredVariable
     from tensorflow.python.distribute.values import (
         _DistributedVariableSaveable as DistributedSaveable,
     )
     from tensorflow.python.distribute.values import _MirroredSaveable as MirroredSaveable
     from tensorflow.python.eager.context import anonymous_name, async_wait, context
     from tensorflow.python.eager.execute import execute
+    from tensorflow.python.eager.polymorphic_function.polymorphic_function import (
+        UnliftedInitializerVariable,
+    )
     from tensorflow.python.framework.ops import EagerTensor
     from tensorflow.python.ops.gen_resource_variable_ops import (
         assign_variable_op,
@@ -51,7 +55,11 @@ try:
         read_variable_op,
         var_is_initialized_op,
     )
-    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable
+    from tensorflow.python.ops.resource_variable_ops import (
+        BaseResourceVariable,
+        ResourceVariable,
+        UninitializedVariable,
+    )
     from tensorflow.python.saved_model.registration import (
         get_registered_saver_name,
         get_restore_function,
@@ -64,6 +72,7 @@ try:
         SaveableCompatibilityConverter,
         TrackableSaveable,
         saveable_objects_for_op,
+        saveable_objects_from_trackable,
         trackable_has_serialize_to_tensor,
     )
     from tensorflow.python.util.object_identity import ObjectIdentityDictionary
@@ -90,7 +99,6 @@ __all__ = [
     "CheckpointPosition",
     "DVariableSaveable",
     "DistributedSaveable",
-    "DistributedVariable",
     "MirroredSaveable",
     "ObjectIdentityDictionary",
     "OpSharding",
@@ -119,6 +127,7 @@ __all__ = [
     "read_variable_op",
     "record_registered_savers",
     "saveable_objects_for_op",
+    "saveable_objects_from_trackable",
     "serialize_slot_variables",
     "serialize_trackables",
     "trackable_has_serialize_to_tensor",
@@ -126,6 +135,12 @@ __all__ = [
 ]
 
 
+# One buffer: as `tf.Variable` makes it, as a SavedModel loads it, and as a `tf.function` makes it.
+PLAIN_VARIABLES = frozenset((ResourceVariable, UninitializedVariable, UnliftedInitializerVariable))
+# A plain variable for each replica.
+MIRRORED_VARIABLES = frozenset(
+    (DistributedVariable, MirroredVariable, TPUDistributedVariable, TPUMirroredVariable)
+)
 # What `ParameterServerStrategy` wraps a plain variable in.
 SERVER_WRAPPERS = (AggregatingVariable, CachingVariable)
 

@@ -20,7 +20,7 @@ from checkpoint_io.engine.reader import BundleReader, Request
 from checkpoint_io.engine.report import RestoreReport
 from checkpoint_io.engine.rules import RestoreRules
 from checkpoint_io.engine.stored_graph import read_graph
-from checkpoint_io.tf import holdings, internals, keras_state, registered, tensors
+from checkpoint_io.tf import internals, keras_state, registered, tensors
 from checkpoint_io.tf.by_keys import graph_by_keys
 from checkpoint_io.tf.claims import Claims
 from checkpoint_io.tf.errors import as_stock_errors
@@ -154,9 +154,8 @@ class GraphLoader:
             return holding.read()
 
     def _claims(self) -> Claims:
-        return Claims(
-            self.matcher, self._aliases, servers_do_io(self._reader.location, self._options)
-        )
+        servers_read = servers_do_io(self._reader.location, self._options)
+        return Claims(self.matcher, self._aliases, servers_read, self._options.in_place)
 
     def _refresh(self) -> None:
         """Like stock TensorFlow, a deferred restore reads what is at the prefix by then."""
@@ -194,11 +193,14 @@ def restore_graph(
 
 
 def restore_variables(
-    reader: BundleReader, variables: Mapping[str, Any], rules: RestoreRules | None
+    reader: BundleReader,
+    variables: Mapping[str, Any],
+    rules: RestoreRules | None,
+    in_place: bool = True,
 ) -> RestoreReport:
     """Restores each variable from the key that it is listed under."""
-    loader = GraphLoader(reader, CheckpointOptions(rules=rules))
-    loader.restore({key: holdings.of_any_variable(v) for key, v in variables.items()}, (), {})
+    loader = GraphLoader(reader, CheckpointOptions(rules=rules, in_place=in_place))
+    loader.restore(variables, (), {})
     with tf.device(None):
         loader.load()
     return loader.matcher.report()

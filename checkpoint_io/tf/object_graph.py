@@ -72,6 +72,20 @@ def walk(view: Any) -> ObjectGraph:
     return graph
 
 
+def variable_items(key: str, variable: Any) -> list[Item]:
+    """What to save for any kind of variable under a key of our choosing."""
+    items = []
+    for part in holdings.parts_of(variable, key):
+        if isinstance(part, holdings.Holding | tf.Variable):
+            items.append(Item(key, "", part, variable))
+        else:
+            held = holdings.of_saveable(part)
+            for spec in part.specs:
+                value = spec if held is None else held
+                items.append(Item(key, spec.slice_spec.strip(), value, variable))
+    return items
+
+
 def _structure(view: Any) -> ObjectGraph:
     root = view.root
     graph = ObjectGraph([root], [""], internals.TrackableObjectGraph())

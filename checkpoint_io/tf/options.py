@@ -32,6 +32,8 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
         progress: Called, from any thread, with the bytes done and the bytes in all.
         storage_options: Passed to the fsspec file system of an s3:// or gs:// path.
         cluster_timeout: The seconds that a worker or server may go without progress in a save.
+        in_place: Whether a restore may fill a variable's own buffer. With False, each variable
+            changes in one step, for a process that reads its variables while it restores them.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
         progress: Progress | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cluster_timeout: float = DEFAULT_TIMEOUT,
+        in_place: bool = True,
     ) -> None:
         if policy is None:
             policy = experimental_sharding_callback
@@ -66,6 +69,7 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
         self.policy = policy
         self.memory_budget = memory_budget
         self.durable = durable
+        self.in_place = in_place
         self.verify_first = verify_first
         self.rules = require_rules(rules)
         self.progress = progress

@@ -43,9 +43,8 @@ class _Blocks:
         if self._array is None:
             return zeros_on(device, box, self.dtype)
         with tf.device(tensors.host_device()):
-            value = tensors.to_tensor(
-                self._array[geometry.index_in(box, self.info.box)], self.dtype
-            )
+            block = self._array[geometry.index_in(box, self.info.box)]
+            value = tensors.to_tensor(block.copy(), self.dtype)
         if device is None:
             return value
         with tf.device(device):

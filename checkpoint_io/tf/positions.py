@@ -135,7 +135,7 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
                 later = functools.partial(self._restore_late, key, variable)
                 keras_state.when_initialized(variable, later)
             else:
-                claims[key] = holdings.of_any_variable(variable)
+                claims[key] = variable
         return claims
 
     def _restore_late(self, key: str, variable: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from checkpoint_io.engine import background, saving, team_saving
-from checkpoint_io.storage import locate
+from checkpoint_io.storage import Location, locate
 from checkpoint_io.tf import capture, cluster, internals, registered, servers
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.holdings import Holding
@@ -20,25 +20,27 @@ from checkpoint_io.tf.options import CheckpointOptions
 
 def save_graph(view: Any, prefix: str, options: CheckpointOptions) -> None:
     """Saves now, or takes a snapshot and saves that in the background."""
-    with background.turn():
+    later = options.enable_async and not internals.in_preemption_save_context()
+
+    def prepare() -> Callable[[], None]:
         with contextlib.ExitStack() as preparing, tf.device(None):
-            write = _prepare(view, prefix, options, preparing)
+            write, location = _prepare(view, prefix, options, later, preparing)
             cleanup = preparing.pop_all()
 
         def finish() -> None:
             with as_stock_errors(), cleanup:
                 write()
-            internals.execute_callbacks(options.experimental_write_callbacks or (), prefix)
+            callbacks = options.experimental_write_callbacks or ()
+            internals.execute_callbacks(callbacks, location.spelled(prefix))
 
-        if options.enable_async and not internals.in_preemption_save_context():
-            background.start(finish, prefix)
-            return
-    finish()
+        return finish
+
+    background.save(prepare, prefix, later)
 
 
 def _prepare(
-    view: Any, prefix: str, options: CheckpointOptions, cleanup: contextlib.ExitStack
-) -> Callable[[], None]:
+    view: Any, prefix: str, options: CheckpointOptions, later: bool, cleanup: contextlib.ExitStack
+) -> tuple[Callable[[], None], Location]:
     """Does all that touches live objects or runs a collective op. The result does the rest."""
     settings, timeout, graph = options._settings(), options.cluster_timeout, walk(view)
     items = [*capture.items_of(graph), *options._extra_items]
@@ -46,6 +48,7 @@ def _prepare(
     with team_saving.telling(team):
         location = locate(prefix, options.storage_options)
         saving.check_prefix(location)
+        items = capture.detached(items) if later else items
         savers = graph.registered if team is None or team.leads else {}
         extra = registered.run_savers(savers, location, settings, cleanup)
         if team is not None:
@@ -53,7 +56,7 @@ def _prepare(
             saving.check_storable(share.layout)
             return functools.partial(
                 team_saving.write_together, team, location, share, settings, options._record
-            )
+            ), location
     servers.require_alive({i.value.device for i in items if isinstance(i.value, Holding)}, timeout)
     snapshot = capture.take_snapshot(items, options.policy, extra)
     saving.check_storable(snapshot.layout)
@@ -63,4 +66,4 @@ def _prepare(
     return functools.partial(
         saving.write_checkpoint,
         *(location, snapshot.layout, snapshot.sources, settings, options._record, delegate),
-    )
+    ), location

@@ -25,6 +25,7 @@ from checkpoint_io.storage.local_commit import LocalTransaction
 from checkpoint_io.tf import internals, tensors
 from checkpoint_io.tf.holdings import Holding
 from checkpoint_io.tf.sources import TensorSource
+from checkpoint_io.tf.targets import draft_of, hand_over
 from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import format_spec
@@ -155,7 +156,8 @@ class ServerWriter:
 class ServerTarget(Delegated):
     """A variable whose server reads the stored pieces, each whole, and copies what it needs."""
 
-    def __init__(self, holding: Holding, match: Match, box: Box) -> None:
+    def __init__(self, holding: Holding, match: Match, box: Box, in_place: bool) -> None:
+        self._in_place = in_place
         self.parts = [(match, box)]
         self.host = task_of(holding.device)
         self._holding, self._match, self._box = holding, match, box
@@ -168,7 +170,11 @@ class ServerTarget(Delegated):
         holding, match, box = self._holding, self._match, self._box
         pieces = self._pieces(reader)
         with tf.device(f"{self.host}/device:CPU:0"):
-            if match.stored_part(box) != box and not match.keeps:
+            blank = match.stored_part(box) != box and not match.keeps
+            if not self._in_place and [part for _, part in pieces] != [box]:
+                holding = draft_of(holding, match, box)
+                blank = match.stored_part(box) == box or blank
+            if blank:
                 for handle in holding.handles:
                     internals.assign_variable_op(handle, tf.zeros(box.shape, holding.dtype))
             for piece, part in pieces:
@@ -180,6 +186,8 @@ class ServerTarget(Delegated):
                     else:
                         tensors.assign_box(handle, box, part, value)
                         internals.disable_copy_on_read(handle)
+            if holding is not self._holding:
+                hand_over(holding.read(), self._holding.handles)
             tf.timestamp().numpy()
 
     def _pieces(self, reader: BundleReader) -> Sequence[tuple[StoredPiece, Box]]:

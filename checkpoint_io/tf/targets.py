@@ -13,7 +13,7 @@ from absl import logging
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.strings import Packed
-from checkpoint_io.engine.loading import InPlace, Piecewise, Target, Whole
+from checkpoint_io.engine.loading import Composite, InPlace, Piecewise, Target, Whole
 from checkpoint_io.engine.matching import Match
 from checkpoint_io.tf import internals, tensors
 from checkpoint_io.tf.holdings import Holding
@@ -28,13 +28,15 @@ _STACK = 32
 _STACKABLE = frozenset(("float16", "bfloat16", "float32", "float64", "int32", "int64"))
 
 
-def variable_target(holding: Holding, match: Match, box: Box) -> Target:
-    """The way into a variable that takes the least time and memory."""
+def variable_target(holding: Holding, match: Match, box: Box, in_place: bool = True) -> Target:
+    """The way into a variable that takes the least time and memory, or else a single step."""
     width = match.dtype.itemsize
     if (
         box.size * width if width else box.size * _STRING_BYTES + match.stored.nbytes
     ) < _SMALL_BYTES:
         return _Assigned(holding, match, box)
+    if not in_place:
+        return _Swapped(holding, match, box)
     on_host = tensors.on_host(holding.device, internals.local_task())
     if width and on_host and len(holding.handles) == 1 and _can_write_in_place():
         return _InPlace(holding, match, box)
@@ -78,14 +80,15 @@ class Handed(Whole):
         self,
         parts: Sequence[tuple[Match, Box]],
         accept: Callable[[Sequence[NDArray[Any]]], object],
-        variable: Any = None,
+        specs: Sequence[Any] = (),
     ) -> None:
         self.parts = parts
         self._accept = accept
-        self._variable = variable
+        self._specs = specs  # The `SaveSpec` of each part, if there are any.
 
     def present(self, part: int) -> NDArray[Any] | None:
-        return None if self._variable is None else np.asarray(tf.convert_to_tensor(self._variable))
+        value = self._specs[part].tensor if self._specs else None
+        return None if value is None else np.asarray(tf.convert_to_tensor(value))
 
     def take(self, values: Sequence[NDArray[Any]]) -> None:
         self._accept(values)
@@ -138,27 +141,60 @@ class _Stacked(Whole):
             member.assign(row)
 
 
+class _Swapped(_Variable, Composite):
+    """Fills a new buffer, which then replaces the variable's own."""
+
+    def open(self) -> Sequence[Target]:
+        ((match, box),) = self.parts
+        self._draft = draft_of(self._holding, match, box)
+        return [variable_target(self._draft, match, box)]
+
+    def close(self) -> None:
+        hand_over(self._draft.read(), self._holding.handles)
+        del self._draft
+
+
+def draft_of(holding: Holding, match: Match, box: Box) -> Holding:
+    """A nameless variable beside another, with its present values if some of them are to stay."""
+    keeps = match.keeps and match.stored_part(box) != box
+    return scratch_holding(match, box, holding.device, holding.read() if keeps else None)
+
+
+def hand_over(tensor: Any, handles: Sequence[Any]) -> None:
+    """Makes a tensor's buffer the variables' own, in one step each."""
+    for handle in handles:
+        internals.disable_copy_on_read(handle)  # After a sparse read, assigning would copy.
+        internals.assign_variable_op(handle, tensor)
+
+
 class _InPlace(_Variable, InPlace):
     def memory(self) -> NDArray[Any]:
         (handle,), dtype, ((match, box),) = self._holding.handles, self._holding.dtype, self.parts
         ready = self._is_ready(handle)
         if ready and tensors.can_slice(dtype.name, len(box.shape)):
-            return _own_memory(handle, dtype, len(box.shape))
+            self._lent = _own_buffer(handle, dtype, len(box.shape))
+            return internals.host_view(self._lent)
         # Untouched NumPy zeros take no memory, so only the new buffer does.
         start = np.zeros(box.shape, match.dtype.numpy)
         if ready and match.keeps:
-            start = tensors.to_array(self._holding.read())
-        else:
+            start = tensors.to_array(self._holding.read()).copy()
+        elif ready:
             # An empty value frees the old buffer.
-            internals.assign_variable_op(handle, tensors.to_tensor(start[:0], dtype))
+            internals.assign_variable_op(handle, tensors.to_tensor(start[:0].copy(), dtype))
         with tf.device(handle.device):
-            internals.disable_copy_on_read(handle)
-            internals.assign_variable_op(handle, tensors.to_tensor(start, dtype))
-        return internals.host_view(internals.read_variable_op(handle, dtype))
+            self._lent = tensors.to_tensor(start, dtype)
+        hand_over(self._lent, [handle])
+        return internals.host_view(self._lent)
+
+    def finish(self) -> None:
+        # If another thread gathered from the variable while its buffer was lent, TensorFlow moved
+        # the variable to a copy. Otherwise this assigns the buffer that it has, at no cost.
+        hand_over(self._lent, self._holding.handles)
+        del self._lent
 
 
-def _own_memory(handle: Any, dtype: Any, rank: int) -> NDArray[Any]:
-    """A CPU variable's buffer, once no tensor shares it."""
+def _own_buffer(handle: Any, dtype: Any, rank: int) -> Any:
+    """A CPU variable's buffer, once no other tensor shares it."""
     # A sparse write copies a shared buffer first, unless one has switched on copy-on-read before.
     internals.disable_copy_on_read(handle)
     zeros, ones, nothing = _empty_write(dtype, rank, internals.context_id())
@@ -166,7 +202,7 @@ def _own_memory(handle: Any, dtype: Any, rank: int) -> NDArray[Any]:
         ref=handle, begin=zeros, end=zeros, strides=ones, value=nothing
     )
     internals.disable_copy_on_read(handle)
-    return internals.host_view(internals.read_variable_op(handle, dtype))
+    return internals.read_variable_op(handle, dtype)
 
 
 @functools.cache
@@ -178,12 +214,12 @@ def _empty_write(dtype: Any, rank: int, context: int) -> tuple[Any, Any, Any]:
 
 @functools.cache
 def _can_write_in_place() -> bool:
-    """Tries `_own_memory` once, since it rests on behaviour that TensorFlow does not promise."""
+    """Tries `_own_buffer` once, since it rests on behaviour that TensorFlow does not promise."""
     with tf.device(tensors.host_device()):
         shared = tf.constant(np.zeros(64, np.float32))
         handle = internals.anonymous_handle(tf.float32, shared.shape)
         internals.assign_variable_op(handle, shared)
-        view = _own_memory(handle, tf.float32, 1)
+        view = internals.host_view(_own_buffer(handle, tf.float32, 1))
         if view.flags.writeable:
             view[:] = 1
         works = (

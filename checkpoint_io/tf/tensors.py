@@ -21,6 +21,7 @@ _NO_SLICING = frozenset(
     for name in dtypes.BY_NAME
     if name.endswith(("int4", "int2", "uz", "e2m1fn")) or name in ("qint16", "quint16", "variant")
 )
+_COPYABLE = frozenset(("string", "float16", "bfloat16", "float32", "float64", "int32", "int64"))
 
 
 def host_device() -> str:
@@ -39,7 +40,7 @@ def can_slice(dtype: str, rank: int) -> bool:
 
 
 def to_tensor(values: NDArray[Any], dtype: Any) -> Any:
-    """A tensor with a copy of the values."""
+    """A tensor that may share the array's memory, so nothing may change the array afterwards."""
     if dtype != tf.variant:
         return internals.eager_tensor(values, dtype)
     proto = tf.make_tensor_proto(np.zeros(values.shape, np.uint8))
@@ -54,6 +55,15 @@ def to_array(tensor: Any) -> NDArray[Any]:
     """A tensor's values, sharing its memory if that is on the host."""
     values = internals.host_view(tensor)
     return np.asarray(values, dtypes.BY_NAME[tensor.dtype.name].numpy)
+
+
+def copy_of(tensor: Any) -> Any:
+    """A tensor with a buffer of its own: on the same device, if a kernel there can copy it."""
+    if tensor.dtype.name in _COPYABLE:
+        with tf.device(tensor.device):
+            return tf.raw_ops.DeepCopy(x=tensor)
+    with tf.device(host_device()):
+        return to_tensor(to_array(tensor).copy(), tensor.dtype)
 
 
 def unpack_strings(strings: Packed) -> Any:

@@ -1,0 +1,1 @@
+"""Threads, background work and the settings that bound them."""
