@@ -104,9 +104,8 @@ class Stress:
 
     def interrupted_save(self):
         prefix, options = self.rng.choice(list(self.stored)), self.options()
-        arrays = {name + SUFFIX: noise + self.version for name, noise in NOISE.items()}
-        graph = "_CHECKPOINTABLE_OBJECT_GRAPH"
-        arrays[graph] = cio.open_checkpoint(prefix).read(graph)
+        arrays = cio.load(prefix)
+        arrays |= {name + SUFFIX: noise + self.version for name, noise in NOISE.items()}
         try:
             self.interrupting = True
             cio.save(prefix, arrays, policy=options.policy, durable=options.durable)
