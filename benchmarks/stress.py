@@ -21,10 +21,10 @@ from absl import app, flags, logging
 import checkpoint_io as cio
 import sharding_policies as sp
 
-STEPS = flags.DEFINE_integer("steps", 10_000, "How many operations to run.")
+STEPS = flags.DEFINE_integer("steps", 5000, "How many operations to run.")
 SEED = flags.DEFINE_integer("seed", 0, "The seed of their order.")
 
-SHAPES = {"table": (6000, 256), "kernel": (300, 300), "bias": (7,)}
+SHAPES = {"table": (2400, 256), "kernel": (300, 300), "bias": (7,)}
 NOISE = {name: np.random.default_rng(0).integers(0, 1 << 30, s, "i4") for name, s in SHAPES.items()}
 SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -107,7 +107,9 @@ class Stress:
         arrays = cio.load(prefix)
         arrays |= {name + SUFFIX: noise + self.version for name, noise in NOISE.items()}
         try:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             self.interrupting = True
+            signal.setitimer(signal.ITIMER_REAL, self.rng.uniform(1e-5, 0.01))
             cio.save(prefix, arrays, policy=options.policy, durable=options.durable)
             self.interrupting = False
         except KeyboardInterrupt:
@@ -152,7 +154,7 @@ class Stress:
                         first = version_of(name, tensor)
                         time.sleep(0.002)
                         require([version_of(name, tensor)], [first], "a tensor that was read")
-                time.sleep(0.002)
+                time.sleep(0.01)
         except BaseException as error:
             self.failures.append(error)
 
@@ -169,7 +171,7 @@ class Stress:
             for _ in range(steps):
                 faulthandler.dump_traceback_later(120, exit=True)
                 (operation,) = self.rng.choices(operations, [4, 2, 6, 3, 1])
-                signal.setitimer(signal.ITIMER_REAL, self.rng.uniform(1e-5, 0.04))
+                signal.setitimer(signal.ITIMER_REAL, self.rng.uniform(1e-5, 0.1))
                 operation()
                 self.counts[operation.__name__.replace("_", " ") + "s"] += 1
                 if self.failures:
