@@ -61,7 +61,7 @@ _MESSAGES = {
 }
 
 
-def _build(*names: str) -> list[Any]:
+def _build() -> dict[str, Any]:
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="bundle.proto", package="shardwright")
     for message_name, fields in _MESSAGES.items():
@@ -75,10 +75,12 @@ def _build(*names: str) -> list[Any]:
                 field.type = getattr(kinds, f"TYPE_{kind.lstrip('*').upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return [
-        message_factory.GetMessageClass(pool.FindMessageTypeByName(f"shardwright.{name}"))
-        for name in names
-    ]
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"shardwright.{name}"))
+        for name in _MESSAGES
+    }
 
 
-Header, Entry, Graph, State = _build("Header", "Entry", "Graph", "State")
+# Before 4.25, protobuf crashes on a field whose message class was never made or has been freed.
+_CLASSES = _build()
+Header, Entry, Graph, State = (_CLASSES[name] for name in ("Header", "Entry", "Graph", "State"))
