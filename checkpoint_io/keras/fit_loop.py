@@ -91,7 +91,7 @@ class FitLoop(abc.ABC):
 
     @abc.abstractmethod
     def steps_in(self, batch: int, progress: Progress) -> int:
-        """How many steps the call that ended on the index `batch` took; 0 if it was a replay."""
+        """How many steps the call with the hook index `batch` took; 0 if it was a replay."""
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -110,20 +110,33 @@ class _Keras3(FitLoop):
     _replay_input = True
     _replayed = None  # The iterator that a resume drew the finished epochs from.
 
+    def __init__(self, model: Any, frame: FrameType, data: Any) -> None:
+        super().__init__(model, frame, data)
+        self._before_3_7 = not hasattr(data, "_enumerate_iterator")
+        # The method that yields an item for each call of an epoch. An item ends with the iterator.
+        self._calls_method = "enumerate_epoch" if self._before_3_7 else "_enumerate_iterator"
+        if self._before_3_7 and data.steps_per_execution > 1:
+            # There, a call that runs out of input is aborted part way, and no callback is told.
+            raise RuntimeError(
+                f"With steps_per_execution above 1, ShardedCheckpoint needs Keras 3.7 or later, "
+                f"but this is {keras.__version__}. Upgrade Keras, or use steps_per_execution=1."
+            )
+
     def _element_spec(self) -> Any:
         return self._data._distributed_dataset.element_spec
 
     def build(self) -> None:
+        # An eager step may not be traceable, and early Keras cannot mirror slots made in a trace.
+        if self.model.run_eagerly or (self._before_3_7 and self.model._distribute_strategy):
+            with self.model.distribute_strategy.scope():
+                self.model._symbolic_build(
+                    data_batch=self._data.data_adapter.get_tf_dataset().element_spec
+                )
         if not self.model.run_eagerly:
             super().build()
-            return
-        with self.model.distribute_strategy.scope():  # Such a step may not be traceable.
-            self.model._symbolic_build(
-                data_batch=self._data.data_adapter.get_tf_dataset().element_spec
-            )
 
     def follow(self, progress: Progress) -> None:
-        enumerate_epoch, last = self._data._enumerate_iterator, None
+        enumerate_epoch, last = getattr(self._data, self._calls_method), None
 
         def epoch() -> Iterator[Any]:
             nonlocal last
@@ -137,12 +150,15 @@ class _Keras3(FitLoop):
                 elif self._replay_input:
                     _discard(last, self._data.steps_per_execution)
 
-        self._data._enumerate_iterator = epoch
+        setattr(self._data, self._calls_method, epoch)
 
     def seek(self, progress: Progress, first_epoch: int, replay_input: bool) -> None:
         self.model._initial_epoch = first_epoch
         self._replay_input, data = replay_input, self._data
-        if progress.calls:  # No step may be left to give the epoch its logs.
+        if self._before_3_7:
+            self._keep_best_values()
+        # No step may be left to give the epoch its logs. Keras 3.2 reads the metrics instead.
+        if progress.calls and hasattr(self.model, "_get_metrics_result_or_logs"):
             saved = dict(progress.logs)
             self._override_once("_get_metrics_result_or_logs", lambda f, logs: f(logs or saved))
         if not replay_input or first_epoch != progress.epoch:
@@ -151,20 +167,31 @@ class _Keras3(FitLoop):
         for epoch, calls in progress.finished_epochs():
             draws = data.steps_per_epoch and epoch >= progress.iterator_epoch
             with data.catch_stop_iteration():
-                for call, (*_, iterator) in enumerate(data):
+                for call, (*_, iterator) in enumerate(getattr(data, self._calls_method)()):
                     if call == calls:
                         raise StopIteration
                     if draws:
                         _discard(iterator, data.steps_per_execution)
                         self._replayed = iterator
 
+    def _keep_best_values(self) -> None:
+        """Before 3.7, `EarlyStopping` clears `best` as it picks a direction, so it picks now."""
+        for callback in self.callbacks:
+            if isinstance(callback, keras.callbacks.EarlyStopping) and callback.monitor_op is None:
+                best = getattr(callback, "best", None)
+                if best is not None:
+                    callback._set_monitor_op()
+                    callback.best = best
+
     def release(self) -> None:
         self.model._initial_epoch = None
 
     def steps_in(self, batch: int, progress: Progress) -> int:
+        # Not from `batch`, which is the call's first step before Keras 3.11 and its last since.
+        end = progress.batches + self._data.steps_per_execution
         # The last call of an epoch may be short, unless the input runs on into the next epoch.
         known = None if self._data.steps_per_epoch else self._data.data_adapter.num_batches
-        return int(min(batch + 1, known or batch + 1) - progress.batches)
+        return int(min(end, known or end) - progress.batches)
 
 
 class _Keras2(FitLoop):

@@ -16,6 +16,7 @@ from checkpoint_io.errors import MismatchError
 from checkpoint_io.reading import open_bundle
 from checkpoint_io.storage import PathLike, locate
 from checkpoint_io.tf.errors import as_stock_errors
+from checkpoint_io.tf.holdings import is_keras_variable
 from checkpoint_io.tf.loader import restore_variables
 from checkpoint_io.tf.options import own_copy
 from sharding_policies.errors import listing, printable
@@ -135,13 +136,13 @@ class _Pairing:
 
     def _pair(self, number: int, target: Any) -> None:
         if number in self._paired:
-            if isinstance(target, keras.Variable) and self._paired[number] is not target:
+            if is_keras_variable(target) and self._paired[number] is not target:
                 self.problems.append(
                     f"{target.path} was shared with another layer when it was saved"
                 )
             return
         self._paired[number] = target
-        if isinstance(target, keras.Variable):
+        if is_keras_variable(target):
             for attribute in self._graph.nodes[number].attributes:
                 self.variables[attribute.checkpoint_key] = target
             return
@@ -196,7 +197,7 @@ def _member(target: Any, name: str) -> Any | None:
     bare = name.lstrip("_")
     for candidate in (name, bare, f"_{bare}", _RENAMED.get(name, name)):
         member = vars(target).get(candidate)
-        if isinstance(member, keras.Variable | keras.Layer | Mapping | list | tuple):
+        if is_keras_variable(member) or isinstance(member, keras.Layer | Mapping | list | tuple):
             return member
         if len(named := [variable for variable in own if variable.name == candidate]) == 1:
             return named[0]

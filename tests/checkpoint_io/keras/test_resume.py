@@ -10,11 +10,12 @@ import tf_keras
 
 import checkpoint_io as cio
 from tests.checkpoint_io.keras import training
-from tests.checkpoint_io.keras.training import SCENARIOS, Interrupted, train
+from tests.checkpoint_io.keras.training import SCENARIOS, Interrupted, is_refused, train
 from tests.support import ROOT, child_env, data_files, flip
 
 # These scenarios run in real processes, and the others in this one.
 KILLS = {"repeated, several steps": "SIGKILL", "xla": "SIGKILL", "arrays": "SIGTERM"}
+KILLS = {scenario: how for scenario, how in KILLS.items() if not is_refused(keras, scenario)}
 
 
 def interrupt():
@@ -29,6 +30,11 @@ def broken_then_resumed(library, folder, scenario, stop_at, **settings):
 
 @pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name not in KILLS])
 def test_keras3_ends_on_the_same_bits(scenario, tmp_path):
+    if is_refused(keras, scenario):
+        with pytest.raises(RuntimeError, match=rf"Keras 3\.7 or later.* is {keras.__version__}"):
+            train(keras, tmp_path, scenario, 1, interrupt)
+        assert not list(tmp_path.iterdir())
+        return
     *unbroken, calls = train(keras, tmp_path / "unbroken", scenario)
     # The last interruption falls just after the final batch of an epoch whose length is unknown.
     for stop_at in (calls - 2, 10)[: 1 + (scenario in ("unknown length", "repeated"))]:
@@ -37,6 +43,21 @@ def test_keras3_ends_on_the_same_bits(scenario, tmp_path):
         )
         assert resumed == unbroken
         assert calls - stop_at < calls_left <= calls - stop_at + 3
+
+
+@pytest.mark.parametrize("scenario", ["several steps a call", "repeated, several steps"])
+def test_several_steps_a_call_are_counted_as_the_optimizer_counts(scenario, tmp_path):
+    if is_refused(keras, scenario):
+        pytest.skip("It needs Keras 3.7.")
+    broken_then_resumed(keras, tmp_path, scenario, 4, epochs=2, save_freq=1, max_to_keep=None)
+    counted = {}
+    for index in tmp_path.glob("*.index"):
+        reader = tf.train.load_checkpoint(str(index.with_suffix("")))
+        (key,) = (key for key in reader.get_variable_to_shape_map() if "iterations/" in key)
+        counted[int(index.stem.removeprefix("ckpt-"))] = reader.get_tensor(key)
+    # Keras rounds steps_per_epoch up to whole calls, but the end of the input cuts a call short.
+    steps = range(2, 17, 2) if "repeated" in scenario else [2, 4, 6, 8, 9, 11, 13, 15, 17, 18]
+    assert counted == {step: step for step in steps}
 
 
 @pytest.mark.parametrize("scenario", ["several steps a call", "repeated", "seeded shuffle"])
@@ -99,7 +120,7 @@ def test_real_processes_that_are_killed(tmp_path):
     )
     assert [result[:2] for result in resumed] == [result[:2] for result in unbroken]
     assert all(0 < left[2] < whole[2] - 7 for left, whole in zip(resumed, unbroken, strict=True))
-    assert resumed[2][2] == unbroken[2][2] - 14  # SIGTERM saved the very step.
+    assert resumed[-1][2] == unbroken[-1][2] - 14  # SIGTERM saved the very step.
 
 
 def test_sigterm_goes_on_to_the_earlier_handler(tmp_path):

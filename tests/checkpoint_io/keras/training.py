@@ -40,6 +40,12 @@ SCENARIOS = {
 }
 
 
+def is_refused(keras, scenario):
+    """Whether the callback refuses the scenario under this Keras."""
+    version = tuple(map(int, keras.__version__.split(".")[:2]))
+    return (3, 0) <= version < (3, 7) and "steps_per_execution" in SCENARIOS[scenario]()[0]
+
+
 def make_model(keras, dropout=True, width=16):
     class Net(keras.Model):
         def __init__(self):
