@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 from absl import logging
+from numpy.typing import NDArray
 
+from checkpoint_io.bundle.variants import Variant
 from checkpoint_io.engine.loading import NewArray, Target
 from checkpoint_io.engine.matching import Match, Matcher
 from checkpoint_io.engine.sources import Source, array_source
-from sharding_policies import dtypes
+from sharding_policies import dtypes, geometry
 from sharding_policies.errors import printable
 from sharding_policies.tensors import with_details
+
+_ELEMENTS_AT_ONCE = 1 << 20
 
 
 def is_tensorflow(value: Any) -> bool:
@@ -59,20 +63,49 @@ def _tensorflow_sources(key: str, value: Any, stock_compatible: bool) -> list[So
 
 def matches(like: Mapping[str, Any], matcher: Matcher) -> dict[str, Match]:
     """The match for each key of `like` that gets values."""
-    found = {
-        key: matcher.match(key, *describe(key, value), has_values=hasattr(value, "__array__"))
-        for key, value in like.items()
-    }
+    found = {}
+    for key, value in like.items():
+        dtype, shape = describe(key, value)
+        stored = matcher.available.get(key)
+        if stored and stored.dtype.name == "variant" and _holds_variants(value):
+            dtype = stored.dtype
+        has_values = hasattr(value, "__array__") or is_tensorflow(value)
+        found[key] = matcher.match(key, dtype, shape, has_values=has_values)
     return {key: match for key, match in found.items() if match}
+
+
+def _holds_variants(value: Any) -> bool:
+    """Variants load as object arrays, as strings do, so only the elements tell them apart."""
+    return (
+        isinstance(value, np.ndarray)
+        and value.dtype == object
+        and all(isinstance(element, Variant) for element in value.flat)
+    )
 
 
 def target(match: Match, like: Any) -> Target:
     """A target whose `array` attribute ends up as the kind of array that `like` asks for."""
-    if getattr(like, "sharding", None) is None:
-        return NewArray(match, match.box, like)
-    from checkpoint_io.jax.targets import JaxTarget
+    jax_sharding = getattr(sys.modules.get("jax.sharding"), "Sharding", ())
+    if isinstance(getattr(like, "sharding", None), jax_sharding):
+        from checkpoint_io.jax.targets import JaxTarget
 
-    return JaxTarget(match, like)
+        return JaxTarget(match, like)
+    if match.keeps and match.stored_part(match.box) != match.box and is_tensorflow(like):
+        return _OverVariable(match, match.box, like)
+    return NewArray(match, match.box, like)
+
+
+class _OverVariable(NewArray):
+    """Starts from the values of any kind of TensorFlow variable, however it is spread out."""
+
+    def memory(self) -> NDArray[Any]:
+        ((match, whole),) = self.parts
+        self.array = np.empty(whole.shape, match.dtype.numpy)
+        for source in _tensorflow_sources(match.key, self._present, stock_compatible=False):
+            held = source.info.box
+            for box in geometry.runs(held, 0, held.size, _ELEMENTS_AT_ONCE):
+                self.array[geometry.index_in(box, whole)] = source.read(box)
+        return self.array
 
 
 def describe(key: str, value: Any) -> tuple[dtypes.DType, Sequence[int | None]]:

@@ -50,24 +50,41 @@ class GroupByPolicy(ShardingPolicy):
         )
 
     def plan(self, tensors: Sequence[TensorInfo]) -> Iterator[Iterable[Piece]]:
-        for policy, members in self._sort(tensors):
-            if members:
+        groups = self._sort(tensors)
+        for (selector, _), (_, numbers) in zip(self._groups, groups, strict=False):
+            if not numbers:
+                warn_once(self, repr(selector), f"found no tensor for the group {selector!r}.")
+        for policy, numbers in groups:
+            if numbers:
+                members = (tensors[number] for number in numbers)
                 yield from policy.plan(as_seen(members, policy.stock_compatible))
 
-    def _sort(self, tensors: Sequence[TensorInfo]) -> list[tuple[ShardingPolicy, list[TensorInfo]]]:
+    def _annotate(self, tensors: list[TensorInfo]) -> list[TensorInfo]:
+        if not self._groups:
+            return self._within._annotate(tensors)
+        policies = (self._within, *(policy for _, policy in self._groups))
+        if all(type(policy)._annotate is ShardingPolicy._annotate for policy in policies):
+            return tensors  # Without the cost of matching every key twice.
+        annotated = list(tensors)
+        for policy, numbers in self._sort(tensors):
+            members = as_seen((tensors[number] for number in numbers), policy.stock_compatible)
+            for number, tensor in zip(numbers, policy._annotate(members), strict=True):
+                annotated[number] = tensor
+        return annotated
+
+    def _sort(self, tensors: Sequence[TensorInfo]) -> list[tuple[ShardingPolicy, list[int]]]:
+        """Each group's policy, and the positions of its tensors."""
         if self._label is not None:
-            labelled: dict[Hashable, list[TensorInfo]] = {}
-            for tensor in tensors:
-                labelled.setdefault(self._label(tensor), []).append(tensor)
+            labelled: dict[Hashable, list[int]] = {}
+            for number, tensor in enumerate(tensors):
+                labelled.setdefault(self._label(tensor), []).append(number)
             return [(self._within, members) for members in labelled.values()]
-        groups, rest = [], list(tensors)
+        groups, rest = [], list(range(len(tensors)))
         for selector, policy in self._groups:
-            members: list[TensorInfo] = []
-            others: list[TensorInfo] = []
-            for tensor in rest:
-                (members if selector(tensor) else others).append(tensor)
-            if not members:
-                warn_once(self, repr(selector), f"found no tensor for the group {selector!r}.")
+            members: list[int] = []
+            others: list[int] = []
+            for number in rest:
+                (members if selector(tensors[number]) else others).append(number)
             groups.append((policy, members))
             rest = others
         return [*groups, (self._within, rest)]
