@@ -63,6 +63,10 @@ class Framing:
             yield first, stop
             first = stop
 
+    def is_long(self, first: int, last: int) -> bool:
+        """Whether a batch is one string that is too long to hold without need."""
+        return int(self.starts[last] - self.starts[first]) > _BATCH_BYTES
+
     def packed(self, data: bytes, first: int, last: int) -> Packed:
         """The elements `first` to `last`, given just their bytes."""
         edges = self.starts[first : last + 1] - self.starts[first]
@@ -103,6 +107,13 @@ def decode_head(read: ReadAt, size: int, count: int) -> Framing:
     if int.from_bytes(stored, "little") != checksums.mask(crc):
         raise FormatError("checksum mismatch")
     return Framing(position + 4, checksums.crc(stored, crc), np.cumsum(starts, out=starts))
+
+
+def crc_of_range(read: ReadAt, start: int, stop: int, crc: int) -> int:
+    """Carries a checksum on over a range of any size."""
+    for at in range(start, stop, _BATCH_BYTES):
+        crc = checksums.crc(read(at, min(_BATCH_BYTES, stop - at)), crc)
+    return crc
 
 
 def _sum_lengths(lengths: NDArray[Any], crc: int) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from checkpoint_io.bundle import checksums, varints
+from checkpoint_io.bundle.strings import crc_of_range
+from checkpoint_io.bundle.table import ReadAt
 from checkpoint_io.errors import FormatError
 
 
@@ -39,6 +41,23 @@ def decode(data: bytes, count: int) -> tuple[list[Variant], int]:
         if data[position - 4 : position] != mark:
             raise FormatError("checksum mismatch")
     return elements, crc
+
+
+def checksum(read: ReadAt, size: int, count: int) -> int:
+    """The checksum that `decode` gives, without holding an element in memory."""
+    position = crc = 0
+    for _ in range(count):
+        length, used = varints.decode(read(position, min(size - position, 10)), 0)
+        start, position = position + used, position + used + length + 4
+        if position > size:
+            raise FormatError("checksum mismatch")
+        crc = checksums.crc(length.to_bytes(8, "little"), crc)
+        crc = crc_of_range(read, start, start + length, crc)
+        mark = checksums.mask(crc).to_bytes(4, "little")
+        if read(position - 4, 4) != mark:
+            raise FormatError("checksum mismatch")
+        crc = checksums.crc(mark, crc)
+    return crc
 
 
 def _mark(element: bytes, crc: int) -> tuple[bytes, int]:

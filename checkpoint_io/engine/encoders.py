@@ -11,6 +11,7 @@ import numpy as np
 from checkpoint_io.bundle import strings, variants
 from checkpoint_io.engine.parallel import Bytes
 from checkpoint_io.engine.sources import Source
+from checkpoint_io.engine.stored_source import StoredSource
 from sharding_policies import dtypes, geometry
 from sharding_policies.geometry import Box
 
@@ -32,6 +33,8 @@ class Encoder(abc.ABC):
 
 def encoder_for(source: Source, box: Box) -> Encoder:
     """The encoder for the source's dtype."""
+    if source.info.dtype == "variant" and isinstance(source, StoredSource) and source.crc:
+        return _StoredVariants(source, source.crc)
     kind = {"string": _Strings, "variant": _Variants}.get(source.info.dtype, _Numbers)
     return kind(source, box)
 
@@ -66,6 +69,15 @@ class _Variants(Encoder):
         out[:] = np.frombuffer(self._data, np.uint8, out.size, offset)
 
 
+class _StoredVariants(Encoder):
+    def __init__(self, source: StoredSource, crc: int) -> None:
+        self._source = source
+        self.head_bytes, self.head_crc = source.info.nbytes, crc
+
+    def fill(self, out: Bytes, offset: int) -> None:
+        self._source.read_excerpt(self._source.info.box, offset, out)
+
+
 class _Strings(Encoder):
     def __init__(self, source: Source, box: Box) -> None:
         self._source = source
@@ -77,6 +89,7 @@ class _Strings(Encoder):
         self._batches = list(framing.batches(0, box.size, strings.MOST_COPIED))
         self._ends = [framing.nbytes + int(framing.starts[last]) for _, last in self._batches]
         self._ends.insert(0, framing.nbytes)
+        self._long = {n for n, batch in enumerate(self._batches, 1) if framing.is_long(*batch)}
         self._lock = threading.Lock()
         self._cached = (0, self._head)  # So that a huge string is fetched once, not once a window.
 
@@ -84,9 +97,14 @@ class _Strings(Encoder):
         with self._lock:
             while out.size:
                 number = bisect.bisect_right(self._ends, offset)
-                data, left = self._segment(number), self._ends[number] - offset
+                left = self._ends[number] - offset
                 count = min(left, out.size)
-                out[:count] = np.frombuffer(data, np.uint8, count, len(data) - left)
+                if number in self._long and isinstance(self._source, StoredSource):
+                    element, _ = geometry.run_at(self._box, self._batches[number - 1][0], 1)
+                    self._source.read_excerpt(element, offset - self._ends[number - 1], out[:count])
+                else:
+                    data = self._segment(number)
+                    out[:count] = np.frombuffer(data, np.uint8, count, len(data) - left)
                 out, offset = out[count:], offset + count
 
     def _segment(self, number: int) -> bytes:

@@ -21,6 +21,7 @@ from sharding_policies import geometry
 from sharding_policies.geometry import Box
 
 _MISMATCH = "checksum mismatch"
+VANISHED = "it shrank or vanished"
 
 
 class Flaw(NamedTuple):
@@ -49,7 +50,8 @@ class Fetcher:
     def trusts(self, need: Need) -> bool:
         """Whether a part is wanted of a piece that has only one checksum, and has passed it."""
         return (need.piece, need.version) in self._checked and (
-            sum(want.box.size for want in need.wants) < need.piece.box.size
+            need.excerpt is not None
+            or sum(want.box.size for want in need.wants) < need.piece.box.size
         )
 
     def fetch(
@@ -72,7 +74,7 @@ class Fetcher:
         except (FileNotFoundError, EOFError) as error:
             fault = Fault.SHORT if isinstance(error, EOFError) else Fault.MISSING
             for chunk in group:
-                on_flaw(Flaw(chunk.need, chunk.need.piece.box, "it shrank or vanished", fault))
+                on_flaw(Flaw(chunk.need, chunk.need.piece.box, VANISHED, fault))
         if meter is not None:
             meter.add(sum(chunk.stop - chunk.start for chunk in group if chunk.wants))
 
@@ -115,13 +117,24 @@ class Fetcher:
         try:
             if need.tensor.dtype.name == "string":
                 self._take_strings(need, read)
-                return
-            elements, crc = variants.decode(read(0, piece.size), piece.box.size)
-            if crc != piece.crc:
-                raise FormatError(_MISMATCH)
-            _deliver(objects(elements, (-1,)), [piece.box], need.wants)
+            else:
+                self._take_variants(need, read)
         except FormatError as error:
             on_flaw(Flaw(need, piece.box, str(error)))
+
+    def _take_variants(self, need: Need, read: ReadAt) -> None:
+        piece = need.piece
+        elements, crc = None, piece.crc
+        if any(want.out is not None for want in need.wants):
+            elements, crc = variants.decode(read(0, piece.size), piece.box.size)
+        elif not (need.trusted and need.excerpt):
+            crc = variants.checksum(read, piece.size, piece.box.size)
+        if crc != piece.crc:
+            raise FormatError(_MISMATCH)
+        if elements is not None:
+            _deliver(objects(elements, (-1,)), [piece.box], need.wants)
+        self._checked.add((piece, need.version))
+        _copy_excerpt(need, read, 0)
 
     def _take_strings(self, need: Need, read: ReadAt) -> None:
         piece, cached = need.piece, self._framing
@@ -129,6 +142,19 @@ class Fetcher:
             framing = cached[1]
         else:
             framing = strings.decode_head(read, piece.size, piece.box.size)
+        if any(want.out is not None and want.out.dtype != object for want in need.wants):
+            _deliver(np.diff(framing.starts), [piece.box], need.wants)
+        elif need.excerpt is not None:
+            self._framing = (piece, framing)
+            if not need.trusted:
+                self._scan_strings(need, read, framing)
+            position, _ = geometry.flat_span(need.wants[0].box, piece.box)
+            _copy_excerpt(need, read, framing.nbytes + int(framing.starts[position]))
+        else:
+            self._scan_strings(need, read, framing)
+
+    def _scan_strings(self, need: Need, read: ReadAt, framing: strings.Framing) -> None:
+        piece = need.piece
         wants = [want for want in need.wants if need.sink or want.out is not None]
         spans = [geometry.flat_span(want.box, piece.box) for want in wants]
         low = min((first for first, _ in spans), default=0)
@@ -138,8 +164,13 @@ class Fetcher:
         check = not (need.trusted and partial and spans)
         crc = framing.crc
         for first, last in framing.batches(*((0, piece.box.size) if check else (low, high))):
-            start, stop = int(framing.starts[first]), int(framing.starts[last])
-            data = read(framing.nbytes + start, stop - start)
+            start, stop = (framing.nbytes + int(framing.starts[at]) for at in (first, last))
+            if framing.is_long(first, last):
+                element, _ = geometry.run_at(piece.box, first, 1)
+                if not any(geometry.contains(want.box, element) for want in wants):
+                    crc = strings.crc_of_range(read, start, stop, crc) if check else crc
+                    continue
+            data = read(start, stop - start)
             crc = checksums.crc(data, crc)
             if first < high and low < last:
                 runs = geometry.runs(piece.box, first, last, strings.MOST_COPIED)
@@ -147,6 +178,14 @@ class Fetcher:
         if check and crc != piece.crc:
             raise FormatError(_MISMATCH)
         self._checked.add((piece, need.version))
+
+
+def _copy_excerpt(need: Need, read: ReadAt, origin: int) -> None:
+    if need.excerpt is not None:
+        offset, out = need.excerpt
+        for at in range(0, out.size, checksums.BLOCK_BYTES):
+            part = out[at : at + checksums.BLOCK_BYTES]
+            part[:] = np.frombuffer(read(origin + offset + at, part.size), np.uint8)
 
 
 def _take_numbers(chunk: Chunk, data: Bytes, on_flaw: OnFlaw) -> None:

@@ -46,6 +46,8 @@ class Need:
     # Such a piece's blocks are summed one by one, and joined at the end.
     sums: list[tuple[int, int, int]] | None = None
     sink: StringSink | None = None
+    # An offset into the one wanted string or into a variant entry, and a buffer to fill from there.
+    excerpt: tuple[int, Bytes] | None = None
 
 
 @dataclasses.dataclass(slots=True)

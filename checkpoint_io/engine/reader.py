@@ -14,8 +14,8 @@ from checkpoint_io.bundle import entries, index_reader
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.engine import read_plan
-from checkpoint_io.engine.fetching import Fetcher, Flaw
-from checkpoint_io.engine.parallel import run_jobs
+from checkpoint_io.engine.fetching import VANISHED, Fetcher, Flaw
+from checkpoint_io.engine.parallel import Bytes, run_jobs
 from checkpoint_io.engine.read_plan import Need, StringSink, Want
 from checkpoint_io.engine.settings import Meter, Settings
 from checkpoint_io.errors import (
@@ -34,10 +34,21 @@ from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.tensors import Piece
 
 _REMEDY = "Restore an older checkpoint."
+_MISSING, _SHORT = "the file is missing", "it ends at byte"
+# How the problems begin that are those of a file, and so of many tensors at once.
+FILE_PROBLEMS = (_MISSING, _SHORT, VANISHED)
+
+# Both come out of the 64 MiB that the memory bound allows beyond the budget: what a rewrite may
+# hold of a tensor under any budget, and what its threads may use while that fills the budget.
+LEAST_HELD = 16 << 20
+SPARE_BYTES = 24 << 20
 
 
 class Request(NamedTuple):
-    """A box of a tensor, and an array of that shape to fill. With no array it is only checked."""
+    """A box of a tensor, and an array of that shape to fill. With no array it is only checked.
+
+    For strings, an array of integers takes their lengths.
+    """
 
     key: str
     box: Box
@@ -90,7 +101,7 @@ class BundleReader:
                 stamp = storage.stamp(path)
                 index_reader.check_size(stamp.size)
                 try:
-                    data = storage.read(path, 0, stamp.size)
+                    data = storage.read(path, 0, stamp.size) if stamp.size else b""
                     return stamp, index_reader.parse_index(data)
                 except (FormatError, EOFError):
                     if storage.stamp(path) == stamp:  # Otherwise a save has just replaced it.
@@ -149,6 +160,28 @@ class BundleReader:
         for need in needs:
             need.sink = sink
         self._fetch(needs, meter, self.refuse, threads=1)
+
+    def read_excerpt(self, key: str, box: Box, offset: int, out: Bytes) -> None:
+        """Fills `out` from an offset in one string, or in the entry of one variant piece."""
+        (need,) = self._resolve([Request(key, box)], self.refuse)
+        need.excerpt = offset, out
+        need.trusted = self._fetcher.trusts(need)
+        self._fetch([need], None, self.refuse, threads=1)
+
+    def threads_beside(self, held: int) -> int:
+        """How many threads may read while the caller holds that many bytes of values."""
+        storage, room = self._storage, max(self.settings.budget - held, SPARE_BYTES)
+        return max(min(storage.read_threads, room // (storage.read_bytes * storage.copies)), 1)
+
+    def crosses(self, tensor: StoredTensor, boxes: Iterable[Box]) -> bool:
+        """Whether some box and some stored piece share elements that lie apart in either."""
+        return any(
+            last - first != part.size
+            for box in boxes
+            for piece, part in self.pieces_under(tensor, box)
+            if part.size and piece.box != box
+            for first, last in (geometry.flat_span(part, box), geometry.flat_span(part, piece.box))
+        )
 
     def _fetch(
         self, needs: Sequence[Need], meter: Meter | None, report: OnDamage, threads: int | None
@@ -210,9 +243,9 @@ class BundleReader:
                 need.trusted = self._fetcher.trusts(need)
                 present.append(need)
                 continue
-            problem, kind = "the file is missing, and with it the values", Fault.MISSING
+            problem, kind = f"{_MISSING}, and with it the values", Fault.MISSING
             if file is not None:
-                problem, kind = f"it ends at byte {file.size:,}, cutting off values", Fault.SHORT
+                problem, kind = f"{_SHORT} {file.size:,}, cutting off values", Fault.SHORT
             report(Damage(self.data_path(piece.shard), need.tensor.key, piece.box, problem), kind)
         return sorted(present, key=lambda need: (need.piece.shard, need.piece.offset))
 

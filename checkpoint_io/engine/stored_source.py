@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.engine.matching import Match
-from checkpoint_io.engine.reader import BundleReader
+from checkpoint_io.engine.parallel import Bytes
+from checkpoint_io.engine.reader import BundleReader, Request
 from checkpoint_io.engine.sources import Source
 from checkpoint_io.errors import MismatchError
-from sharding_policies import geometry
 from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo, string_info, with_details
-
-_STRINGS_AT_ONCE = 1 << 20  # Bytes, on average.
 
 
 class StoredSource(Source):
     """Reads a matched tensor, or one box of it, as it is asked for."""
 
     def __init__(self, reader: BundleReader, match: Match, box: Box | None = None) -> None:
-        self._reader = reader
+        self.reader = reader
         self._match = match
         self._lock = threading.Lock()
+        self._gathered: dict[Box, NDArray[Any]] = {}
         box = box or match.box
-        pieces = (piece for piece, _ in reader.pieces_under(match.stored, box))
+        pieces = [piece for piece, _ in reader.pieces_under(match.stored, box)]
+        # The checksum of its entry, if it is exactly one.
+        self.crc = pieces[0].crc if len(pieces) == 1 and pieces[0].box == box else None
         self._unchecked = [p for p in pieces if p.has_crc and not p.block_crcs and p.size > 1 << 20]
         reader.check(match.requests(box))
         if match.dtype.name == "string":
-            self.lengths = self._measure(box)
+            self.lengths = np.empty(box.shape, np.int64)
+            reader.read(match.requests(box, self.lengths) if box.size else [], threads=1)
             self.info = string_info(match.key, match.shape, box, self.lengths)
         else:
             nbytes = None if match.dtype.itemsize else reader.stored_bytes(match.stored.key, box)
@@ -50,24 +54,36 @@ class StoredSource(Source):
             source.dashed = piece.dashed
         return sources
 
+    def is_crossed_by(self, boxes: Sequence[Box]) -> bool:
+        """Whether reading these boxes one by one would fetch the same blocks many times."""
+        if not self._match.dtype.itemsize or not self.info.nbytes:
+            return False
+        are_small = len(boxes) > 2 and self.info.nbytes < 2 * BLOCK_BYTES * len(boxes)
+        return are_small or self.reader.crosses(self._match.stored, boxes)
+
+    def expect(self, box: Box, memory: Bytes) -> list[Request]:
+        """The reads, for the caller to do, after which `read` finds a box in `memory`."""
+        self._gathered[box] = memory.view(self._match.dtype.numpy).reshape(box.shape)
+        return self._match.requests(box, self._gathered[box])
+
     def read(self, box: Box) -> NDArray[Any]:
-        # A large piece with one checksum is checked once here, not by every thread at once.
-        with self._lock:
-            while self._unchecked:
-                self._reader.read(self._match.requests(self._unchecked.pop().box), threads=2)
+        if self._gathered and box in self._gathered:
+            return self._gathered.pop(box)
+        self._check_once()
         values = np.empty(box.shape, self._match.dtype.numpy)
-        self._reader.read(self._match.requests(box, values), threads=1)
+        self.reader.read(self._match.requests(box, values), threads=1)
         return values
+
+    def read_excerpt(self, box: Box, offset: int, out: Bytes) -> None:
+        """Fills `out` from an offset in one string, or in the entry of a variant."""
+        self._check_once()
+        self.reader.read_excerpt(self._match.stored.key, box, offset, out)
 
     def release(self) -> None:
         """There is nothing in memory to let go of."""
 
-    def _measure(self, box: Box) -> NDArray[Any]:
-        lengths = np.empty(box.size, np.int64)
-        step = max(box.size * _STRINGS_AT_ONCE // max(self._match.stored.nbytes, 1), 1)
-        position = 0
-        while position < box.size:
-            run, _ = geometry.run_at(box, position, step)
-            lengths[position : position + run.size] = list(map(len, self.read(run).flat))
-            position += run.size
-        return lengths.reshape(box.shape)
+    def _check_once(self) -> None:
+        """Checks each large piece that has one checksum, so that not every thread does."""
+        with self._lock:
+            while self._unchecked:
+                self.reader.read(self._match.requests(self._unchecked.pop().box), threads=2)

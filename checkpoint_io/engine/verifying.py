@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 
 from checkpoint_io.bundle import entries
-from checkpoint_io.engine.reader import BundleReader, Damage, Request
+from checkpoint_io.engine.reader import FILE_PROBLEMS, BundleReader, Damage, Request
 from checkpoint_io.engine.settings import Meter, Settings
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError
 from checkpoint_io.storage import Location
 from sharding_policies import geometry
-from sharding_policies.errors import printable
+from sharding_policies.errors import listing, printable
 from sharding_policies.sizes import format_size
+from sharding_policies.tensors import Piece
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,14 @@ class VerifyReport:
     def __str__(self) -> str:
         if self.ok:
             return f"All {len(self.readable):,} tensors ({format_size(self.nbytes)}) are whole."
-        lines = [f"{damage}." for damage in self.damage]
+        groups: dict[object, list[Damage]] = {}
+        for damage in dict.fromkeys(self.damage):
+            of_file = damage.problem.startswith(FILE_PROBLEMS)
+            groups.setdefault(damage.file if of_file else damage, []).append(damage)
+        lines = []
+        for first, *others in groups.values():
+            pieces = [str(Piece(damage.key, damage.box)) for damage in others]
+            lines.append(f"{listing([str(first), *pieces])}.")
         return "\n".join([*lines, f"{len(self.readable):,} tensors are still readable."])
 
 

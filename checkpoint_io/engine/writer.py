@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import dataclasses
+import itertools
+import math
+import mmap
 import struct
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from checkpoint_io.bundle import checksums
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece
+from checkpoint_io.engine import gathering
 from checkpoint_io.engine.encoders import Encoder, encoder_for
 from checkpoint_io.engine.parallel import Bytes, CrowdLock, Scratch, run_jobs
+from checkpoint_io.engine.reader import LEAST_HELD, SPARE_BYTES
 from checkpoint_io.engine.settings import Meter, Settings
 from checkpoint_io.engine.sources import Source
 from checkpoint_io.storage.base import ShardFile, Staging, Storage
-from sharding_policies import dtypes
+from checkpoint_io.storage.local import LocalStorage
+from sharding_policies import dtypes, geometry
 from sharding_policies.tensors import piece_bytes
 from sharding_policies.validation import Cut
 
 # Each of them is an open file.
 _MOST_UNFINISHED = 16
+_MOST_SIDE_BY_SIDE = 128
+# Room in a batch for the starts of the next round's pieces, which share pages with this round's.
+_OVERHANG_BYTES = 4 << 20
 
 
 @dataclasses.dataclass(slots=True)
@@ -52,7 +62,7 @@ class _File:
             self.handle = None
 
 
-_Window = tuple[_File, int, list[_Entry]]
+_Window = tuple[_File, int, int, list[_Entry]]
 
 
 def write_shards(
@@ -69,9 +79,15 @@ def write_shards(
     widest = max((min(file.window, file.size) for file in files), default=0)
     views = all(sources[entry.tensor].is_view for file in files for entry in file.entries)
     copies = storage.copies + (0 if views else 2)
+    limit = max(settings.budget - max(widest * copies - SPARE_BYTES, 0), LEAST_HELD)
+    rounds = gathering.assign_rounds(itertools.chain(*shards.values()), sources, limit)
     try:
-        windows = (window for file in files for window in _windows(file))
-        run_jobs(windows, writer.write, settings.threads(storage.write_threads, widest * copies))
+        for windows, cuts in _batches(files, rounds, limit, isinstance(storage, LocalStorage)):
+            left = settings
+            if cuts:
+                room = max(settings.budget - gathering.gather(cuts, sources), SPARE_BYTES)
+                left = dataclasses.replace(settings, budget=min(room, settings.budget))
+            run_jobs(windows, writer.write, left.threads(storage.write_threads, widest * copies))
         run_jobs(writer.unfinished, lambda file, _: file.finish(), storage.write_threads)
     except BaseException:
         for file in files:
@@ -100,20 +116,80 @@ def _arrange(
         entries.append(_Entry(tensor, stored))
         offset += stored.size
     window = storage.window_bytes(offset, settings.budget)
-    return _File(shard, offset, entries, window, windows_left=max(-(-offset // window), 1))
+    return _File(shard, offset, entries, window)
 
 
-def _windows(file: _File) -> Iterator[_Window]:
-    members: list[list[_Entry]] = [[] for _ in range(file.windows_left)]
+def _windows(file: _File, breaks: Iterable[int] = ()) -> Iterator[_Window]:
+    """Cuts a file at each multiple of its window size, and at `breaks`."""
+    starts = sorted({0, *range(0, file.size, file.window), *(n for n in breaks if n < file.size)})
+    file.windows_left = len(starts)
+    members: list[list[_Entry]] = [[] for _ in starts]
     for entry in file.entries:
         if size := entry.stored.size:
-            first = entry.stored.offset // file.window
-            last = (entry.stored.offset + size - 1) // file.window
-            entry.windows_left = last - first + 1
-            for number in range(first, last + 1):
+            first = bisect.bisect_right(starts, entry.stored.offset) - 1
+            stop = bisect.bisect_left(starts, entry.stored.offset + size)
+            entry.windows_left = stop - first
+            for number in range(first, stop):
                 members[number].append(entry)
-    for number, entries in enumerate(members):
-        yield file, number * file.window, entries
+    for start, stop, entries in zip(starts, [*starts[1:], file.size], members, strict=True):
+        yield file, start, stop, entries
+
+
+def _batches(
+    files: Sequence[_File], rounds: Mapping[int, int], limit: int, any_page: bool
+) -> Iterator[tuple[Iterable[_Window], list[Cut]]]:
+    """All windows, in batches, each with about `limit` bytes or less of boxes to gather first.
+
+    Files that share gathered tensors are written side by side, a round at a time. `any_page` says
+    whether a window may start at any page, which the parts of an object cannot. The other windows
+    come last, since the heaps of their threads would stay resident beside a full batch.
+    """
+    plain, queue, count = [], [], 0
+    for file in files:
+        own = [entry for entry in file.entries if entry.tensor in rounds] if rounds else []
+        if not own:
+            plain.append(file)
+            continue
+        pairs = itertools.pairwise(own if any_page else ())
+        ends = (
+            a.stored.offset + a.stored.size
+            for a, b in pairs
+            if rounds[a.tensor] != rounds[b.tensor]
+        )
+        for window in _windows(file, (end + -end % mmap.PAGESIZE for end in ends)):
+            cuts, nbytes = _gathered_in(window, rounds)
+            place = (rounds[cuts[0].tensor], cuts[0].box.start) if cuts else (math.inf, ())
+            queue.append(((count // _MOST_SIDE_BY_SIDE, *place), window, cuts, nbytes))
+        count += 1
+    queue.sort(key=lambda item: item[0])
+    for _, items in itertools.groupby(queue, lambda item: item[0][1]):
+        windows: list[_Window] = []
+        wanted: list[Cut] = []
+        held = 0
+        for _, window, cuts, nbytes in items:
+            if held >= limit + _OVERHANG_BYTES:
+                yield windows, wanted
+                windows, wanted, held = [], [], 0
+            windows.append(window)
+            wanted += cuts
+            held += nbytes
+        yield windows, wanted
+    yield (window for file in plain for window in _windows(file)), []
+
+
+def _gathered_in(window: _Window, rounds: Mapping[int, int]) -> tuple[list[Cut], int]:
+    """The boxes of gathered tensors that the encoders will read for a window, and their bytes."""
+    _, start, stop, entries = window
+    cuts, nbytes = [], 0
+    for entry in entries:
+        if entry.tensor in rounds:
+            piece = entry.stored
+            low, high = max(start - piece.offset, 0), min(stop - piece.offset, piece.size)
+            width = piece.size // piece.box.size
+            runs = geometry.runs(piece.box, low // width, high // width)
+            cuts += [Cut(entry.tensor, run) for run in runs]
+            nbytes += high - low
+    return cuts, nbytes
 
 
 class _Writer:
@@ -135,10 +211,10 @@ class _Writer:
         )
 
     def write(self, window: _Window, scratch: Scratch) -> None:
-        file, start, entries = window
+        file, start, stop, entries = window
         with file.lock:
             handle = file.handle = file.handle or self._staging.create(file.shard, file.size)
-        buffer = scratch.take(min(file.window, file.size - start))
+        buffer = scratch.take(stop - start)
         # Sources that are not views may wait for a device or a server, which threads can share.
         with self._crowd.guard(sum(self._sources[entry.tensor].is_view for entry in entries)):
             for entry in entries:
@@ -181,11 +257,12 @@ class _Writer:
 def _seal(entry: _Entry, encoder: Encoder) -> None:
     """Joins an entry's checksums once all its bytes are in."""
     crc, running = encoder.head_crc, []
-    for _, length, part in sorted(entry.sums):
+    for number, (offset, length, part) in enumerate(sorted(entry.sums)):
+        if number and not offset % BLOCK_BYTES:
+            running.append(crc)
         crc = checksums.join(crc, part, length)
-        running.append(crc)
     entry.stored.crc = crc
-    if len(running) > 1 and not encoder.head_bytes:
+    if running and not encoder.head_bytes:
         entry.stored.block_bytes = BLOCK_BYTES
-        entry.stored.block_crcs = struct.pack(f"<{len(running) - 1}I", *running[:-1])
+        entry.stored.block_crcs = struct.pack(f"<{len(running)}I", *running)
     entry.encoder, entry.sums = None, []

@@ -11,12 +11,12 @@ from typing import IO, Any
 import numpy as np
 
 from checkpoint_io.bundle.entries import Header, Index, StoredPiece, StoredTensor
-from checkpoint_io.engine import loading
 from checkpoint_io.engine.matching import Match
 from checkpoint_io.engine.reader import BundleReader
 from checkpoint_io.engine.settings import Meter, Settings
 from checkpoint_io.errors import CheckpointError, Fault, FormatError, explained
 from checkpoint_io.storage import Location
+from checkpoint_io.tools import bands
 from sharding_policies import geometry, limits
 from sharding_policies.dtypes import DType
 from sharding_policies.errors import listing, printable
@@ -73,7 +73,7 @@ def refuse_unfit(matches: Sequence[Match], holds: Any, name: str) -> None:
 def copy_out(reader: BundleReader, match: Match, file: IO[bytes], meter: Meter) -> None:
     """Writes a tensor's elements in row-major order."""
     limit = min(max(reader.settings.budget // 4, 1 << 20), 16 << 20)
-    for _, values in loading.stream(reader, match, match.box, limit, meter):
+    for _, (values,) in bands.side_by_side([(reader, match)], limit // match.dtype.itemsize, meter):
         file.write(values.reshape(-1).view(np.uint8).data)
 
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
-from checkpoint_io.engine import loading
 from checkpoint_io.engine.matching import Match
 from checkpoint_io.engine.reader import BundleReader
 from checkpoint_io.engine.settings import Meter
+from checkpoint_io.tools import bands, comparable
 from sharding_policies.geometry import Box
 
 # Arithmetic widens each element and makes several temporaries of it.
@@ -23,11 +23,15 @@ _MOST_ELEMENTS = 1 << 20
 
 
 def _stream(
-    reader: BundleReader, tensor: StoredTensor, meter: Meter | None
-) -> Iterator[tuple[Box, NDArray[Any]]]:
+    tensors: Sequence[tuple[BundleReader, StoredTensor]], meter: Meter | None
+) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
+    """The same box of each tensor, in row-major order."""
+    matched = [(reader, Match.as_stored(tensor)) for reader, tensor in tensors]
+    reader, match = matched[0]
     elements = min(max(reader.settings.budget // _WORK_BYTES, 1 << 16), _MOST_ELEMENTS)
-    match = Match.as_stored(tensor)
-    return loading.stream(reader, match, match.box, elements * (tensor.dtype.itemsize or 8), meter)
+    if match.dtype.itemsize:
+        return bands.side_by_side(matched, elements, meter)
+    return comparable.side_by_side(matched, elements * 8, meter)
 
 
 def plain(values: NDArray[Any]) -> NDArray[Any]:
@@ -58,7 +62,7 @@ def statistics(
 ) -> Statistics:
     """Reads a numeric tensor once."""
     found, mean, squares = Statistics(), 0.0, 0.0
-    for _, stored in _stream(reader, tensor, meter):
+    for _, (stored,) in _stream([(reader, tensor)], meter):
         values = plain(stored).reshape(-1)
         values = np.abs(values) if values.dtype.kind == "c" else values
         finite = values[np.isfinite(values)]
@@ -106,11 +110,8 @@ def compare(a: BundleReader, b: BundleReader, atol: float, rtol: float) -> Itera
         if first.shape != second.shape:
             yield Difference(key, "shape", f"{first.shape} against {second.shape}")
         elif first.dtype is second.dtype or (first.dtype.itemsize and second.dtype.itemsize):
-            count, largest, at, other = 0, 0.0, None, Match.as_stored(second)
-            b.check(other.requests(other.box))
-            for box, left in _stream(a, first, meter):
-                right = np.empty(box.shape, second.dtype.numpy)
-                b.read(other.requests(box, right))
+            count, largest, at, size = 0, 0.0, None, math.prod(first.shape)
+            for box, (left, right) in _stream([(a, first), (b, second)], meter):
                 positions, gap = _unequal(left.reshape(-1), right.reshape(-1), atol, rtol)
                 if positions.size and at is None:
                     offsets = np.unravel_index(positions[0], box.shape)
@@ -118,9 +119,7 @@ def compare(a: BundleReader, b: BundleReader, atol: float, rtol: float) -> Itera
                 count, largest = count + positions.size, max(largest, gap)
             if count:
                 by = f", by up to {largest:.6g}" if first.dtype.itemsize else ""
-                detail = (
-                    f"{count:,} of {other.box.size:,} elements differ{by}; the first is at {at}"
-                )
+                detail = f"{count:,} of {size:,} elements differ{by}; the first is at {at}"
                 yield Difference(key, "values", detail)
     meter.finish()
 

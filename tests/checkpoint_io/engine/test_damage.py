@@ -1,5 +1,6 @@
 import os
 import pathlib
+import re
 
 import numpy as np
 import pytest
@@ -127,6 +128,24 @@ def test_verify_reports_all_damage_and_what_is_readable(saved):
     ]
     assert set(report.readable) == {"c" + VALUE, "_CHECKPOINTABLE_OBJECT_GRAPH"}
     assert cio.open_checkpoint(saved).read("c" + VALUE).tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 12)])
+def test_a_missing_or_short_file_is_named_once(damage, prefix):
+    cio.save(
+        prefix,
+        {f"w{n:03}": np.ones(2, "f") for n in range(500)},
+        policy=sp.MaxShardSizePolicy(2000),
+    )
+    for path in (files := data_files(prefix)):
+        damage(path)
+    report = cio.verify(prefix)
+    assert len(report.damage) + len(report.readable) == 500 and len(report.readable) <= 2
+    assert [str(report).count(path) for path in files] == [1, 1]
+    assert re.search(r"w00\d \[0:2\] and 24[45] more\.\n", str(report))
+    with pytest.raises(cio.CorruptCheckpointError) as caught:
+        cio.load(prefix)
+    assert str(caught.value).count(".data-") == 1
 
 
 def test_every_flipped_byte_of_strings_and_variants_is_found(prefix):

@@ -57,3 +57,40 @@ def test_short_strings_reuse_the_memory_of_the_old_ones(mib, prefix):
         print(measure(lambda: checkpoint.read(sys.argv[1], options))[1])
     """
     assert float(run_python(script, prefix, f"{mib}MiB").stdout) <= mib + 64
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_tools_hold_no_huge_element_and_only_a_budget_of_columns(prefix):
+    script = """
+        import contextlib, io, json, sys
+        import numpy as np
+        import checkpoint_io as cio, sharding_policies as sp
+        from benchmarks.measuring import measure
+        from checkpoint_io.bundle.variants import Variant
+        from checkpoint_io.cli.main import main
+
+        def peak(budget, *arguments):
+            def run():
+                with contextlib.redirect_stdout(io.StringIO()):
+                    assert main([*arguments, "--memory-budget", f"{budget}MiB"]) == 0
+            return measure(run)[1] - budget
+
+        a, b, c, d = (sys.argv[1] + name for name in "abcd")
+        huge = bytes(80 << 20)
+        words, state = np.array([b"a", huge, b"b"], object), np.array([Variant(huge)], object)
+        cio.save(a, {"words": words, "state": state}, durable=False)
+        cio.save(c, {"w": np.ones((1 << 14, 2048), "f")}, durable=False)
+        policy = sp.MeshPolicy(sp.Mesh({"y": 32}), {"w": sp.PartitionSpec(None, "y")})
+        columns = lambda: cio.reshard(c, d, policy, memory_budget="32MiB", durable=False)
+        print(json.dumps({
+            "verify": peak(1, "verify", a, "--finite"),
+            "plan": peak(1, "plan", a, "--num-shards", "3"),
+            "reshard": peak(1, "reshard", a, b, "--num-shards", "3"),
+            "exclude": peak(1, "reshard", a, b, "--exclude", "state", "--overwrite"),
+            "diff of strings": peak(1, "diff", b, b),
+            "columns": measure(columns)[1] - 32,
+            "diff of columns": peak(32, "diff", c, d),
+        }))
+    """
+    peaks = json.loads(run_python(script, prefix).stdout)
+    assert max(peaks.values()) <= 64, peaks
