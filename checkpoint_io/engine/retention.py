@@ -9,6 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from absl import logging
 
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "name": (str,),
+    "step": (int, type(None)),
+    "metric": (str,),
+    "maximize": (bool, int),
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:
@@ -31,10 +38,13 @@ class Record:
         """The inverse of `to_json`; None, with a warning, for any other text."""
         try:
             fields = json.loads(text)
-            metrics = {str(name): float(value) for name, value in fields["metrics"].items()}
-            step = None if fields["step"] is None else int(fields["step"])
-            ranking = str(fields["metric"]), bool(fields["maximize"])
-            return cls(str(fields["name"]), float(fields["time"]), step, metrics, *ranking)
+            if not all(type(fields[name]) in kinds for name, kinds in _JSON_TYPES.items()):
+                raise TypeError("a field has the wrong type")
+            if not math.isfinite(fields["time"]):
+                raise ValueError("the time is not finite")
+            metrics = {name: float(value) for name, value in fields["metrics"].items()}
+            ranking = fields["metric"], bool(fields["maximize"])
+            return cls(fields["name"], float(fields["time"]), fields["step"], metrics, *ranking)
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
             logging.warning(
                 "Ignoring a checkpoint manager's record that does not parse: %.80r", text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import dataclasses
+import math
 from collections.abc import Sequence
 
 from google.protobuf import text_format
@@ -11,9 +12,11 @@ from google.protobuf import text_format
 from checkpoint_io.bundle import protos
 from checkpoint_io.engine.retention import Record
 from checkpoint_io.errors import FormatError
+from sharding_policies.errors import printable
 
 NAME = "checkpoint"
 MAX_BYTES = 64 << 20
+_MAX_PATH = 4096
 _COMMENT = "# shardwright "
 
 
@@ -47,14 +50,18 @@ def decode(data: bytes) -> State:
         text = text.replace("\r", "\n").removesuffix("\x1a")
         message = text_format.Merge(text, protos.State())
     except (UnicodeDecodeError, text_format.ParseError) as error:
-        raise FormatError(f"it does not parse ({str(error)[:200]})") from None
+        raise FormatError(f"it does not parse ({printable(str(error)[:200])})") from None
     latest = message.model_checkpoint_path
     if not latest:
         raise FormatError("it names no checkpoint")
     paths, times = message.all_model_checkpoint_paths, message.all_model_checkpoint_timestamps
     if any("\0" in path for path in (latest, *paths)):
         raise FormatError("it lists a path with a zero byte")
+    if any(len(path) > _MAX_PATH for path in (latest, *paths)):
+        raise FormatError(f"it lists a path of more than {_MAX_PATH:,} characters")
     floor = message.last_preserved_timestamp
+    if not all(map(math.isfinite, (floor, *times))):
+        raise FormatError("it lists a time that is not finite")
     listed = dict(
         zip(paths, times if len(times) == len(paths) else [floor] * len(paths), strict=True)
     )

@@ -47,10 +47,47 @@ class Progress:
         self.history[-1][1] += 1
         self.epoch, self.calls, self.batches = self.epoch + 1, 0, 0
 
-    def finished_epochs(self) -> list[tuple[int, int]]:
+    def finished_epochs(self) -> Iterator[tuple[int, int]]:
         """The number and the calls of each."""
-        calls = [calls for calls, repeats in self.history for _ in range(repeats)]
-        return list(enumerate(calls, start=self.epoch - len(calls)))
+        calls = (calls for calls, repeats in self.history for _ in range(repeats))
+        return enumerate(calls, start=self.epoch - sum(repeats for _, repeats in self.history))
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63)
+
+
+def _parse(record: Any) -> tuple[Progress, dict[str, dict[str, Any]]]:
+    """The progress and the callbacks' state, if a `fit` could have saved them."""
+    at, callbacks = Progress(**record["progress"]), record["callbacks"]
+    for name in ("epoch", "calls", "batches", "step", "iterator_epoch"):
+        if not _is_count(getattr(at, name)):
+            raise ValueError(f"{name} is not a count")
+    if not at.calls <= at.batches <= at.step:
+        raise ValueError("the epoch has more steps than the whole run")
+    if not isinstance(at.history, list) or not all(
+        _is_count(calls) and _is_count(repeats) for calls, repeats in at.history
+    ):
+        raise ValueError("the history is not pairs of counts")
+    if sum(repeats for _, repeats in at.history) > at.epoch:
+        raise ValueError("the history has more epochs than the run")
+    if sum(calls * repeats for calls, repeats in at.history) > at.step:
+        raise ValueError("the history has more steps than the run")
+    if not isinstance(at.stopped, bool):
+        raise ValueError("stopped is not true or false")
+    if not all(map(_is_number, at.logs.values())):
+        raise ValueError("the logs are not numbers")
+    for state in callbacks.values():
+        for name, value in state.items():
+            # A monitored value may be a vector of one element.
+            values = value if name == "best" and isinstance(value, list) else [value]
+            if value is not None and not all(map(_is_number, values)):
+                raise ValueError(f"a callback's {name} is not a number")
+    return at, callbacks
 
 
 def _stateful(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any, Sequence[str]]]:
@@ -107,10 +144,12 @@ class SavedState:
             record = json.loads(self._values[ROOT].item())
             if record["version"] > _VERSION:
                 raise CheckpointError(f"A later release wrote {self._prefix}; upgrade Shardwright.")
-            self.progress = Progress(**record["progress"])
-            self._callbacks = dict(record["callbacks"])
-        except (ValueError, TypeError, KeyError) as error:
-            raise CheckpointError(f"The training state in {self._prefix} is invalid.") from error
+            self.progress, self._callbacks = _parse(record)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise CheckpointError(
+                f"The training state in {self._prefix} is invalid: {printable(cause[:200])}."
+            ) from error
 
     def restore_callbacks(self, callbacks: Sequence[Any]) -> None:
         """Gives the other callbacks their state back. One that is new starts afresh."""

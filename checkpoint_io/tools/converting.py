@@ -10,7 +10,7 @@ from checkpoint_io.engine import saving
 from checkpoint_io.engine.reader import BundleReader
 from checkpoint_io.engine.rules import RestoreRules
 from checkpoint_io.engine.settings import Settings
-from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.storage import Location, locate, scheme_of
 from checkpoint_io.tools import npz_files, paths, resharding, safetensors_files
 from sharding_policies import MaxShardSizePolicy, ShardingPolicy
@@ -25,7 +25,8 @@ def open_any(path: str, settings: Settings, scratch: str | None = None) -> Itera
     """Opens a checkpoint, safetensors files or their folder, or an .npz archive."""
     place = locate(paths.expand(path), settings.storage_options)
     if os.path.isdir(place.path):
-        names = os.listdir(place.path)
+        with explained("list", place.path):
+            names = os.listdir(place.path)
         found = [n for n in names if n.endswith(_SAFETENSORS[1])] or [
             n for n in names if n.endswith(_SAFETENSORS)
         ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import os
 import shutil
@@ -16,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.engine.matching import Match
 from checkpoint_io.engine.reader import BundleReader
 from checkpoint_io.engine.settings import Meter, Settings
@@ -29,62 +31,99 @@ from checkpoint_io.errors import (
 from checkpoint_io.storage import Location
 from checkpoint_io.tools import foreign, paths, resharding
 from sharding_policies import dtypes, geometry
-from sharding_policies.dtypes import DType
 from sharding_policies.errors import printable
 
 ENDING = ".npz"
 _STEP_BYTES = 8 << 20
-_DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, ValueError, FormatError)
+_MAX_HEADER_BYTES = 10_000  # NumPy's limit, which it checks only after reading the header.
+_ENCRYPTED = 0x41  # Flag bits of a member.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, FormatError)
+# NumPy evaluates a header as a Python literal, and lets the parser's errors through.
+_BAD_HEADER = (
+    *(ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError),
+    *(OverflowError, RecursionError, MemoryError),
+)
 
 
 @contextlib.contextmanager
 def open_archive(place: Location, settings: Settings, near: str | None) -> Iterator[BundleReader]:
     """Unpacks the arrays into a temporary folder in `near`, since a zip reads only in order."""
-    with tempfile.TemporaryDirectory(prefix=".convert-", dir=near) as scratch:
-        files, tensors = [], []
+    with contextlib.ExitStack() as stack:
         try:
             with explained("unpack", place.path):
                 paths.refuse_pointer(place)
+                folder = tempfile.TemporaryDirectory(prefix=".convert-", dir=near)
+                scratch = stack.enter_context(folder)
                 with zipfile.ZipFile(place.path) as archive:
-                    if (
-                        sum(m.file_size for m in archive.infolist())
-                        > shutil.disk_usage(scratch).free
-                    ):
-                        raise CheckpointError(
-                            f"There is no room to unpack it in {printable(scratch)}.", Fault.FULL
-                        )
-                    for number, member in enumerate(archive.infolist()):
-                        files.append(os.path.join(scratch, str(number)))
-                        dtype, shape = _unpack(archive, member, files[-1])
-                        key = member.filename.removesuffix(".npy")
-                        tensors.append(foreign.raw_tensor(key, dtype, shape, number, 0))
+                    members = _members(archive, scratch)
+                    files = [os.path.join(scratch, str(n)) for n in range(len(members))]
+                    tensors = [_unpack(archive, m, n, files[n]) for n, m in enumerate(members)]
+        except NotImplementedError as error:
+            raise CheckpointError(
+                printable(f"{place.path} uses a zip feature that NumPy does not write: {error}.")
+            ) from None
         except _DAMAGE as error:
-            raise CorruptCheckpointError(printable(f"{place.path} is damaged: {error}.")) from None
+            problem = str(error) or "it is cut short"
+            raise CorruptCheckpointError(
+                printable(f"{place.path} is damaged: {problem}.")
+            ) from None
         yield foreign.RawReader(place, settings, files, tensors)
 
 
+def _members(archive: zipfile.ZipFile, scratch: str) -> list[zipfile.ZipInfo]:
+    """The archive's files, if they can be unpacked in bounded memory and there is room."""
+    members: dict[str, zipfile.ZipInfo] = {}
+    for member in archive.infolist():
+        name, method = member.filename, member.compress_type
+        if member.flag_bits & _ENCRYPTED:
+            raise NotImplementedError(f"{name} is encrypted")
+        # zipfile sets no limit on what one read of bzip2 or LZMA expands to.
+        if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise NotImplementedError(f"{name} has compression method {method}, not deflate")
+        if members.setdefault(name.removesuffix(".npy"), member) is not member:
+            raise FormatError(f"it holds {name} twice")
+    if sum(member.file_size for member in members.values()) > shutil.disk_usage(scratch).free:
+        raise CheckpointError(f"There is no room to unpack it in {printable(scratch)}.", Fault.FULL)
+    return [member for member in members.values() if not member.filename.endswith("/")]
+
+
+def _header(packed: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    version = npy.read_magic(packed)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise FormatError(f"{name} has the unknown .npy version {version}")
+    first = version == (1, 0)
+    length = packed.read(2 if first else 4)
+    if (size := int.from_bytes(length, "little")) > _MAX_HEADER_BYTES:
+        raise FormatError(f"the header of {name} is over the limit of {_MAX_HEADER_BYTES:,} bytes")
+    header = io.BytesIO(length + packed.read(size))
+    try:
+        return (npy.read_array_header_1_0 if first else npy.read_array_header_2_0)(header)
+    except _BAD_HEADER as error:
+        raise FormatError(f"the header of {name} does not parse ({error!s:.200})") from None
+
+
 def _unpack(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: str
-) -> tuple[DType, tuple[int, ...]]:
+    archive: zipfile.ZipFile, member: zipfile.ZipInfo, number: int, path: str
+) -> StoredTensor:
     with archive.open(member) as packed, open(path, "wb") as raw:
-        first = npy.read_magic(packed) == (1, 0)
-        shape, by_columns, stored = (
-            npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        )(packed)
+        shape, by_columns, stored = _header(packed, member.filename)
         if stored.kind not in "biufc" or stored.name not in dtypes.BY_NAME:
             why = ", which would need pickle" if stored.hasobject else ""
             message = f"{member.filename} has the dtype {stored}{why}. Only numbers are converted."
             raise CheckpointError(printable(message), Fault.DTYPE)
-        if math.prod(shape) * stored.itemsize != member.file_size - packed.tell():
+        key = member.filename.removesuffix(".npy")
+        tensor = foreign.raw_tensor(key, dtypes.BY_NAME[stored.name], shape, number, 0)
+        if tensor.nbytes == member.file_size - packed.tell():
+            while data := packed.read(_STEP_BYTES):
+                raw.write(np.frombuffer(data, stored).astype(stored.name, copy=False).data)
+        if raw.tell() != tensor.nbytes or packed.tell() != member.file_size:
             raise FormatError(f"{member.filename} is not as long as its shape says")
-        while data := packed.read(_STEP_BYTES):
-            raw.write(np.frombuffer(data, stored).astype(stored.name, copy=False).data)
     if by_columns and len(shape) > 1 and 0 not in shape:
         os.rename(path, f"{path}-columns")
         with open(path, "wb") as raw:
             _transpose(f"{path}-columns", raw, np.dtype(stored.name), shape)
         os.remove(f"{path}-columns")
-    return dtypes.BY_NAME[stored.name], shape
+    return tensor
 
 
 def _transpose(path: str, out: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:

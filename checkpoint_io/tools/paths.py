@@ -109,6 +109,8 @@ def _by_number(name: str) -> tuple[str, int]:
 
 def _ends(place: Location, path: str) -> tuple[bytes, bytes]:
     size = place.storage.size(path)
+    if not scheme_of(path) and not os.path.isfile(path):  # Opening a pipe would wait for ever.
+        raise _not_a_checkpoint(path, "not a regular file")
     count = min(size, 32)
     return place.storage.read(path, 0, count), place.storage.read(path, size - count, count)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import pathlib
+import re
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +30,7 @@ from sharding_policies.tensors import pinned
 ENDING, INDEX_ENDING = ".safetensors", ".safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # The library's limit.
 _METADATA = "__metadata__"
+_FILE_NAME = re.compile(r"[^/\\\0\ud800-\udfff]{1,255}")
 _NAMES = {
     **{
         f"{kind}{bits}": f"{kind[0].upper()}{bits}"
@@ -83,8 +86,8 @@ def _weight_map(place: Location) -> dict[str, str]:
     if not isinstance(where, dict):
         raise FormatError("it has no weight_map")
     for name in where.values():
-        if not isinstance(name, str) or not name or any(c in name for c in "/\\\0"):
-            raise FormatError(f"{name!r} is not the name of a file beside it")
+        if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
+            raise FormatError(f"{reprlib.repr(name)} is not the name of a file beside it")
     return where
 
 
@@ -110,7 +113,7 @@ def _tensors(place: Location, number: int) -> list[StoredTensor]:
                     f"the offsets of {printable(key)} do not fit its shape or its neighbour"
                 )
             end += tensors[-1].nbytes
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, RecursionError):
         raise FormatError("its header has a malformed entry") from None
     return tensors
 
