@@ -43,7 +43,7 @@ def sources(arrays: Mapping[str, Any], stock_compatible: bool, snapshot: bool) -
 
             found += jax_sources(key, value, stock_compatible, snapshot)
         elif is_tensorflow(value):
-            found += _tensorflow_sources(key, value, stock_compatible)
+            found += _tensorflow_sources(key, value, stock_compatible, snapshot)
         else:
             found.append(array_source(key, value, snapshot))
     for source in found:
@@ -52,13 +52,15 @@ def sources(arrays: Mapping[str, Any], stock_compatible: bool, snapshot: bool) -
     return found
 
 
-def _tensorflow_sources(key: str, value: Any, stock_compatible: bool) -> list[Source]:
+def _tensorflow_sources(
+    key: str, value: Any, stock_compatible: bool, snapshot: bool
+) -> list[Source]:
     try:
         from checkpoint_io.tf.values import value_sources
     except ImportError as error:
         logging.log_first_n(logging.WARNING, "Copying each tensor whole to save it: %s", 1, error)
         return [array_source(key, value.numpy(), snapshot=False)]
-    return value_sources(key, value, stock_compatible)
+    return value_sources(key, value, stock_compatible, snapshot)
 
 
 def matches(like: Mapping[str, Any], matcher: Matcher) -> dict[str, Match]:
@@ -101,7 +103,9 @@ class _OverVariable(NewArray):
     def memory(self) -> NDArray[Any]:
         ((match, whole),) = self.parts
         self.array = np.empty(whole.shape, match.dtype.numpy)
-        for source in _tensorflow_sources(match.key, self._present, stock_compatible=False):
+        for source in _tensorflow_sources(
+            match.key, self._present, stock_compatible=False, snapshot=False
+        ):
             held = source.info.box
             for box in geometry.runs(held, 0, held.size, _ELEMENTS_AT_ONCE):
                 self.array[geometry.index_in(box, whole)] = source.read(box)

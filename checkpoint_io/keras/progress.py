@@ -12,8 +12,7 @@ import numpy as np
 from checkpoint_io import arrays
 from checkpoint_io.engine.rules import RestoreRules
 from checkpoint_io.errors import CheckpointError, MismatchError
-from checkpoint_io.tf import holdings
-from checkpoint_io.tf.object_graph import Item
+from checkpoint_io.tf.object_graph import Item, variable_items
 from checkpoint_io.tf.options import CheckpointOptions
 from sharding_policies.errors import printable
 
@@ -111,8 +110,7 @@ def _metric_variables(model: Any) -> dict[str, Any]:
 def items_to_save(progress: Progress, model: Any, callbacks: Sequence[Any]) -> list[Item]:
     """The progress, the running metrics and the other callbacks' state."""
     values: dict[str, Any] = {}
-    if progress.calls:
-        values = {key: holdings.of_any_variable(v) for key, v in _metric_variables(model).items()}
+    metrics = _metric_variables(model) if progress.calls else {}
     states = {}
     for name, callback, fields in _stateful(callbacks):
         states[name] = {f: np.asarray(getattr(callback, f, None)).tolist() for f in fields}
@@ -120,7 +118,8 @@ def items_to_save(progress: Progress, model: Any, callbacks: Sequence[Any]) -> l
             values[f"{ROOT}/{name}/best_weights/{number}"] = np.asarray(weight)
     record = {"version": _VERSION, "progress": dataclasses.asdict(progress), "callbacks": states}
     values[ROOT] = np.array(json.dumps(record).encode(), object)
-    return [Item(key, "", value, None) for key, value in values.items()]
+    items = [item for key, variable in metrics.items() for item in variable_items(key, variable)]
+    return items + [Item(key, "", value, None) for key, value in values.items()]
 
 
 class SavedState:

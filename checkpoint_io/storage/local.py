@@ -37,7 +37,7 @@ class LocalStorage(Storage):
 
     def read_into(self, path: str, offset: int, buffers: Sequence[Any]) -> None:
         views = [memoryview(buffer) for buffer in buffers]
-        with open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
             page_cache.prefetch(file.fileno(), offset, sum(map(len, views)))
             file.seek(offset)
             for view in views:
@@ -87,3 +87,8 @@ class LocalStorage(Storage):
             yield workspace
         finally:
             workspace.close()
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would otherwise wait for a writer. A file reads as usual."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))

@@ -13,9 +13,7 @@ from checkpoint_io.tf.object_graph import Item, variable_items
 from sharding_policies.errors import printable
 
 
-def value_sources(
-    key: str, value: Any, stock_compatible: bool, snapshot: bool = True
-) -> list[Source]:
+def value_sources(key: str, value: Any, stock_compatible: bool, snapshot: bool) -> list[Source]:
     """The sources for a tensor or any kind of variable, as it is now."""
     if not tf.executing_eagerly():
         raise TypeError(f"Cannot save {printable(key)} from a graph; use checkpoint_io.Checkpoint.")

@@ -256,3 +256,12 @@ def test_a_mutated_training_state(prefix):
 def test_an_odd_training_state_names_the_cause(change, cause, prefix):
     with pytest.raises(cio.CheckpointError, match=cause):
         training_state(prefix, json.dumps(TRAINING | change))
+
+
+def test_a_pipe_for_a_state_file_or_an_index_does_not_hang(tmp_path):
+    os.mkfifo(tmp_path / "checkpoint")
+    os.mkfifo(tmp_path / "ckpt-1.index")
+    with pytest.raises(cio.CheckpointError, match="checkpoint"):
+        cio.CheckpointManager(cio.Checkpoint(), tmp_path, 1).restore_or_initialize()
+    with pytest.raises(cio.CheckpointError, match=r"ckpt-1\.index"):
+        cio.load(tmp_path / "ckpt-1")
