@@ -64,7 +64,7 @@ def import_keras2_weights(
             lines = "".join(f"\n  {printable(problem)}" for problem in pairing.problems)
             raise MismatchError(f"{printable(reader.prefix)} does not fit {model.name}:{lines}")
         # Keras 3 keeps a few counters in narrower types.
-        report = restore_variables(reader, pairing.variables, RestoreRules(cast=True))
+        report = restore_variables(reader, pairing.variables, RestoreRules(cast=True), own.in_place)
     for layer in model._flatten_layers():
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()

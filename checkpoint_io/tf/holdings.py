@@ -174,9 +174,3 @@ def is_leaf_variable(obj: Any) -> bool:
     return type(obj) is internals.ResourceVariable and not obj.__dict__.get(
         "_self_unconditional_checkpoint_dependencies"
     )
-
-
-def of_any_variable(variable: Any) -> Any:
-    """The holding or `DVariable` behind a TensorFlow or Keras variable, or else that variable."""
-    held = of_variable(variable.value if is_keras_variable(variable) else variable)
-    return variable if held is None else held

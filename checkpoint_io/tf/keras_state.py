@@ -14,7 +14,7 @@ from typing import Any
 from checkpoint_io.bundle import graphs
 from checkpoint_io.bundle.graphs import KERAS_STATE
 from checkpoint_io.tf import holdings
-from checkpoint_io.tf.object_graph import Item, ObjectGraph
+from checkpoint_io.tf.object_graph import ObjectGraph, variable_items
 
 _LISTS = {
     "seed": "_seed_generators",
@@ -53,7 +53,7 @@ def add_missed(graph: ObjectGraph) -> None:
             elif id(variable) not in added:
                 added.add(id(variable))
                 key = graph.paths[number] + KERAS_STATE + name
-                graph.items.append(Item(key, "", holdings.of_any_variable(variable), variable))
+                graph.items += variable_items(key, variable)
 
 
 def keys_by_node(proto: Any, keys: Iterable[str]) -> dict[int, dict[str, str]]:
