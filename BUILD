@@ -18,7 +18,7 @@ py_library(
 
 py_binary(
     name = "shardwright",
-    srcs = ["tools/shardwright.py"],
+    srcs = ["bazel/shardwright.py"],
     legacy_create_init = False,
     deps = [":checkpoint_io"],
 )
@@ -27,10 +27,7 @@ py_binary(
     py_test(
         name = name + "_test",
         size = "medium",
-        srcs = glob([
-            "benchmarks/*.py",
-            "tests/**/*.py",
-        ]),
+        srcs = glob(["tests/**/*.py"]),
         args = [path],
         data = glob(["tests/**/format*/*"]) + ["pyproject.toml"],
         legacy_create_init = False,

@@ -11,8 +11,8 @@ import timeit
 
 import numpy as np
 
-from checkpoint_io.engine.parallel import Scratch, run_jobs
-from checkpoint_io.storage.local import LocalStorage
+from checkpoint_io.runtime.parallel import Scratch, run_jobs
+from checkpoint_io.storage.local.store import LocalStorage
 
 SIZE, STEP, THREADS, ROUNDS = 1424 << 20, 4 << 20, 4, 9
 

@@ -19,8 +19,8 @@ from absl import app, flags, logging
 
 from benchmarks import chart
 from benchmarks.contenders import CONTENDERS, HOLD_STRINGS, IN_BACKGROUND
-from benchmarks.measuring import in_fresh_process, measure
 from benchmarks.workloads import WORKLOADS
+from tests.measuring import in_fresh_process, measure
 
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Trials of each contender.")
 CHOSEN = flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to run.")

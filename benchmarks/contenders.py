@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import sharding_policies as sp
 from checkpoint_io import Checkpoint, CheckpointOptions
-from checkpoint_io.engine.parallel import Scratch
+from checkpoint_io.runtime.parallel import Scratch
 
 CAP = 128 << 20
 

@@ -15,10 +15,13 @@ import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.index_writer import IndexWriter
-from checkpoint_io.engine import saving, shares, team_saving, writer
-from checkpoint_io.engine.settings import Settings
-from checkpoint_io.engine.sources import ArraySource
+from checkpoint_io.cluster import shares
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.save import writer
+from checkpoint_io.save.checks import gather
+from checkpoint_io.save.job import encode_report, merge_reports
 from checkpoint_io.storage import locate
+from checkpoint_io.transfer.sources import ArraySource
 from sharding_policies.validation import lay_out
 
 WORKERS = 1024
@@ -66,14 +69,12 @@ def cluster(folder):
                 pieces.append((entry.tensor, piece))
             files += 1
         loads.append(sum(piece.size for _, piece in pieces))
-        reports.append(json.dumps(team_saving.encode_report(saving.gather(layout.tensors, pieces))))
+        reports.append(json.dumps(encode_report(gather(layout.tensors, pieces))))
     transaction = location.storage.begin(location.path, files, durable=True)
     for shard in range(files):
         transaction.create(shard, 0).discard()
     start = time.perf_counter()
-    transaction.commit(
-        IndexWriter(team_saving.merge_reports(list(map(json.loads, reports))), "").encode
-    )
+    transaction.commit(IndexWriter(merge_reports(list(map(json.loads, reports))), "").encode)
     transaction.close()
     committing, even = time.perf_counter() - start, sum(loads) / WORKERS
     print(f"{WORKERS:,} workers, {sum(loads) / 1e12:.2f} TB in {files:,} files")

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 import sharding_policies as sp
-from benchmarks.measuring import in_fresh_process, measure
 from checkpoint_io import Checkpoint, CheckpointOptions
+from tests.measuring import in_fresh_process, measure
 
 
 class Rows(sp.ShardingPolicy):

@@ -6,34 +6,34 @@ Importing this package does not import TensorFlow; the names that need it do, on
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from checkpoint_io.arrays import load, open_checkpoint, save, verify
-from checkpoint_io.engine.rules import RestoreRules
+from checkpoint_io.api.arrays import load, open_checkpoint, save, verify
+from checkpoint_io.api.planning import plan, plan_restore
+from checkpoint_io.api.shardings import convert_sharding
+from checkpoint_io.convert.resharding import reshard
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, MismatchError
-from checkpoint_io.planning import plan, plan_restore
-from checkpoint_io.shardings import convert_sharding
-from checkpoint_io.tools.resharding import reshard
+from checkpoint_io.restore.rules import RestoreRules
 
 if TYPE_CHECKING:
-    from checkpoint_io.keras.callback import ShardedCheckpoint
-    from checkpoint_io.keras.keras2 import import_keras2_weights
-    from checkpoint_io.keras.weights import load_weights
+    from checkpoint_io.api.variables import load_variables
+    from checkpoint_io.keras.fit.callback import ShardedCheckpoint
+    from checkpoint_io.keras.weights.keras2 import import_keras2_weights
+    from checkpoint_io.keras.weights.loading import load_weights
     from checkpoint_io.tf.checkpoint import Checkpoint
-    from checkpoint_io.tf.devices import device_mesh
     from checkpoint_io.tf.manager import CheckpointManager
     from checkpoint_io.tf.options import CheckpointOptions
-    from checkpoint_io.tf.placement import place
-    from checkpoint_io.variables import load_variables
+    from checkpoint_io.tf.variables.devices import device_mesh
+    from checkpoint_io.tf.variables.placement import place
 
 _LAZY = {
     "Checkpoint": "tf.checkpoint",
     "CheckpointManager": "tf.manager",
     "CheckpointOptions": "tf.options",
-    "ShardedCheckpoint": "keras.callback",
-    "import_keras2_weights": "keras.keras2",
-    "device_mesh": "tf.devices",
-    "place": "tf.placement",
-    "load_variables": "variables",
-    "load_weights": "keras.weights",
+    "ShardedCheckpoint": "keras.fit.callback",
+    "import_keras2_weights": "keras.weights.keras2",
+    "device_mesh": "tf.variables.devices",
+    "place": "tf.variables.placement",
+    "load_variables": "api.variables",
+    "load_weights": "keras.weights.loading",
 }
 
 __all__ = [

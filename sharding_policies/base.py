@@ -56,9 +56,9 @@ class ShardingPolicy(abc.ABC):
 
     def __call__(self, shardable_tensors: Sequence[Any]) -> list[dict[str, dict[Any, Any]]]:
         """Serves as the `experimental_sharding_callback` of stock TensorFlow."""
-        from sharding_policies import tf_callback  # Imports TensorFlow.
+        from sharding_policies.tf.adapter import shard_tensors  # Imports TensorFlow.
 
-        return tf_callback.shard_tensors(self, shardable_tensors)
+        return shard_tensors(self, shardable_tensors)
 
 
 def require_policy(policy: object, name: str) -> ShardingPolicy:

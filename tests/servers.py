@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from benchmarks import loopback
-from benchmarks.loopback import free_port
+from tests import loopback
+from tests.loopback import free_port
 
 BUCKET = "checkpoints"
 STORES = ["moto", "gcs", "minio"]

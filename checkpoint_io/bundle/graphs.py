@@ -9,19 +9,6 @@ from google.protobuf.message import DecodeError
 
 from checkpoint_io.errors import FormatError
 
-# In a key or an edge's name, it marks Keras 3 state that TensorFlow's own graph misses.
-KERAS_STATE = "/.KERAS_STATE/"
-
-# Children that give a node away as a Keras optimizer, whatever its attribute is called.
-_OPTIMIZER_MARKS = (
-    {"_iterations", "_variables"},
-    {"iterations", "_variables"},
-    {"iter", "learning_rate"},
-    {"iter", "decay"},
-    {"inner_optimizer"},
-    {"loss_scale", "base_optimizer"},
-)
-
 
 def parse(message: Any, encoded: bytes) -> Any:
     """Parses a graph, and checks that its edges lead to nodes."""
@@ -58,12 +45,6 @@ def route(edges: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[int]
     return nodes
 
 
-def is_optimizer(node: Any) -> bool:
-    """Whether a node is an optimizer."""
-    names = {child.local_name for child in node.children}
-    return bool(node.slot_variables) or any(marks <= names for marks in _OPTIMIZER_MARKS)
-
-
 def reachable(graph: Any, start: int, follow: Callable[[Any], bool]) -> list[int]:
     """The nodes that can be reached from one, along the edges that `follow` accepts."""
     found, seen = [start], {start}
@@ -73,19 +54,6 @@ def reachable(graph: Any, start: int, follow: Callable[[Any], bool]) -> list[int
                 seen.add(child.node_id)
                 found.append(child.node_id)
     return found
-
-
-def optimizer_nodes(graph: Any) -> set[int]:
-    """The nodes that can be reached only through an optimizer: not the weights that it trains."""
-
-    def follow(child: Any) -> bool:
-        return child.local_name != "optimizer" and not is_optimizer(graph.nodes[child.node_id])
-
-    others = set(range(len(graph.nodes))) - set(reachable(graph, 0, follow))
-    # In files from stock TensorFlow, the optimizer may be the only way to a Keras 3 weight.
-    edges = (child for number in others for child in graph.nodes[number].children)
-    lists = [graph.nodes[c.node_id] for c in edges if c.local_name == "_trainable_variables"]
-    return others - {child.node_id for node in lists for child in node.children}
 
 
 def keys_of(graph: Any, numbers: Container[int]) -> set[str]:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from checkpoint_io.engine.settings import DEFAULT_BUDGET
+from checkpoint_io.runtime.settings import DEFAULT_BUDGET
 from sharding_policies.sizes import parse_size
 
 _PATH = "a prefix, one of its files, a manager's or SavedModel's folder, or an s3:// or gs:// URL"

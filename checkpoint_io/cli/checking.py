@@ -6,23 +6,24 @@ import argparse
 import dataclasses
 
 from checkpoint_io.cli import choices, output
-from checkpoint_io.engine.reader import BundleReader
-from checkpoint_io.engine.settings import Meter
-from checkpoint_io.engine.verifying import verify_checkpoint
+from checkpoint_io.convert import converting, values
+from checkpoint_io.manager.finding import find_checkpoint, refuse_pointer
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.verifying import verify_checkpoint
+from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.storage import Location
-from checkpoint_io.tools import converting, paths, values
 from sharding_policies.errors import printable
 
 
 def run_verify(args: argparse.Namespace) -> bool:
     """Lists the damaged files and tensors, and with --finite those with NaN or infinity."""
-    place = paths.find_checkpoint(args.path, args.storage_options)
+    place = find_checkpoint(args.path, args.storage_options)
     with output.progress_bar("Verifying") as progress:
         settings = choices.settings_of(args, progress)
         report = verify_checkpoint(place, settings)
         for file in {damage.file for damage in report.damage}:
             if (suspect := Location(place.storage, file)).exists():
-                paths.refuse_pointer(suspect)
+                refuse_pointer(suspect)
         odd = {}
         if args.finite and report.readable:
             reader = BundleReader(place, settings)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint_io.arrays import open_checkpoint
+from checkpoint_io.api.arrays import open_checkpoint
 from checkpoint_io.cli import output
 from sharding_policies import MaxShardSizePolicy
 

@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint_io.api.opened import CheckpointReader, stored_plan
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
-from checkpoint_io.engine.matching import Matcher
-from checkpoint_io.engine.reader import BundleReader
-from checkpoint_io.engine.settings import Meter
-from checkpoint_io.reading import CheckpointReader, stored_plan
-from checkpoint_io.tools import paths, resharding, values
+from checkpoint_io.convert import resharding, values
+from checkpoint_io.manager.finding import find_checkpoint
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.runtime.settings import Meter
 from sharding_policies.errors import listing, printable
 from sharding_policies.selectors import Selector
 from sharding_policies.sizes import format_size
@@ -30,7 +31,7 @@ _CORNER = 6
 
 
 def _open(args: argparse.Namespace, progress: Any = None) -> BundleReader:
-    place = paths.find_checkpoint(args.path, args.storage_options)
+    place = find_checkpoint(args.path, args.storage_options)
     return BundleReader(place, choices.settings_of(args, progress))
 
 

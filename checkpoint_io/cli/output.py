@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from checkpoint_io.engine.settings import Progress
+from checkpoint_io.runtime.settings import Progress
 from sharding_policies import Plan
 from sharding_policies.errors import printable
 from sharding_policies.geometry import Box

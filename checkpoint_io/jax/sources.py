@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpoint_io.engine.blocks import block_sources
-from checkpoint_io.engine.sources import ArraySource, Source
 from checkpoint_io.jax.shardings import box_of, from_jax
+from checkpoint_io.transfer.blocks import block_sources
+from checkpoint_io.transfer.sources import ArraySource, Source
 from sharding_policies import geometry
 from sharding_policies.errors import printable
 from sharding_policies.geometry import Box

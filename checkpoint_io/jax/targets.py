@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpoint_io.engine.loading import Composite, Piecewise, Target
-from checkpoint_io.engine.matching import Match
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.jax.shardings import box_of
+from checkpoint_io.transfer.targets import Composite, Match, Piecewise, Target
 from sharding_policies import geometry
 from sharding_policies.errors import printable
 from sharding_policies.geometry import Box

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.storage.base import Storage
-from checkpoint_io.storage.local import LocalStorage
+from checkpoint_io.storage.local.store import LocalStorage
 from sharding_policies.errors import printable
 
 PathLike: TypeAlias = "str | bytes | os.PathLike[str]"
@@ -73,7 +73,7 @@ def locate(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> 
             Fault.BAD_PATH,
         )
     if scheme_of(text) in _STORES:
-        from checkpoint_io.storage.objects import open_store
+        from checkpoint_io.storage.objects.store import open_store
 
         with explained("connect to", f"{scheme_of(text)}://"):
             return Location(open_store(text, storage_options or {}), text)

@@ -9,17 +9,18 @@ import tensorflow as tf
 from absl import logging
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.engine import background, state_file
-from checkpoint_io.engine.reader import BundleReader
 from checkpoint_io.errors import CheckpointError, Fault, explained
+from checkpoint_io.manager import state_file
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.runtime import background
 from checkpoint_io.storage import Location, can_locate, locate
-from checkpoint_io.tf import internals
 from checkpoint_io.tf.errors import as_stock_errors
-from checkpoint_io.tf.loader import restore_graph
+from checkpoint_io.tf.graph.restorer import restore_graph
 from checkpoint_io.tf.options import CheckpointOptions, own_copy
-from checkpoint_io.tf.saver import save_graph
+from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.state import save_graph
 from sharding_policies import ShardingPolicy
-from sharding_policies.stock_callback import CheckedCallback
+from sharding_policies.tf.stock_callback import CheckedCallback
 
 
 class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]

@@ -14,18 +14,18 @@ from typing import Any, Literal
 import tensorflow as tf
 from absl import logging
 
-from checkpoint_io.engine.catalog import Catalog
-from checkpoint_io.engine.retention import Record, Retention
-from checkpoint_io.engine.team import Team
-from checkpoint_io.engine.team_saving import telling
+from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, MismatchError
+from checkpoint_io.manager.catalog import Catalog
+from checkpoint_io.manager.retention import Record, Retention
+from checkpoint_io.save.job import telling
 from checkpoint_io.storage import PathLike, can_locate, locate
 from checkpoint_io.storage.base import Folders
-from checkpoint_io.tf import cluster
 from checkpoint_io.tf.checkpoint import adopt
+from checkpoint_io.tf.distribute import cluster
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.gfile_folders import GFileFolders
-from checkpoint_io.tf.object_graph import walk
+from checkpoint_io.tf.graph.object_graph import walk
 from checkpoint_io.tf.options import own_copy
 from sharding_policies.errors import printable
 

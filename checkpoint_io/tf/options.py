@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpoint_io.engine.rules import RestoreRules, require_rules
-from checkpoint_io.engine.settings import DEFAULT_BUDGET, Progress, Settings
-from checkpoint_io.engine.team import DEFAULT_TIMEOUT
+from checkpoint_io.cluster.team import DEFAULT_TIMEOUT
+from checkpoint_io.restore.rules import RestoreRules, require_rules
+from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
 from sharding_policies import ShardByTaskPolicy
 
 _STOCK_FIELDS = tf.train.CheckpointOptions.__slots__

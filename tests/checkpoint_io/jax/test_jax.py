@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.storage.local import LocalStorage
+from checkpoint_io.storage.local.store import LocalStorage
 from tests.support import bits, file_sizes, random_array, run_python, stock_read
 
 jax = pytest.importorskip("jax")

@@ -15,7 +15,8 @@ from tensorflow.python.saved_model import registration
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.tf import internals, targets
+from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.variables import targets
 from tests.support import VALUE, bits, data_files, file_sizes, restore_with, save_with, stock_load
 
 ShardedVariable = tf.__internal__.distribute.ShardedVariable

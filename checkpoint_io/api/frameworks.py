@@ -1,0 +1,122 @@
+"""Sends each array to the code for its framework, which is imported only if it is in use."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from absl import logging
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle.variants import Variant
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.transfer.sources import Source, array_source
+from checkpoint_io.transfer.targets import Match, NewArray, Target
+from sharding_policies import dtypes, geometry
+from sharding_policies.errors import printable
+from sharding_policies.tensors import with_details
+
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+def is_tensorflow(value: Any) -> bool:
+    """Whether a value is a TensorFlow tensor or variable."""
+    tf = sys.modules.get("tensorflow")
+    if tf is None or isinstance(value, np.ndarray):
+        return False
+    return bool(tf.is_tensor(value)) or hasattr(value, "_gather_saveables_for_checkpoint")
+
+
+def is_jax(value: Any) -> bool:
+    """Whether a value is a `jax.Array`."""
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
+def sources(arrays: Mapping[str, Any], stock_compatible: bool, snapshot: bool) -> list[Source]:
+    """The sources for named arrays. With `snapshot`, later changes do not reach them."""
+    found: list[Source] = []
+    for key, value in arrays.items():
+        if is_jax(value):
+            from checkpoint_io.jax.sources import jax_sources
+
+            found += jax_sources(key, value, stock_compatible, snapshot)
+        elif is_tensorflow(value):
+            found += _tensorflow_sources(key, value, stock_compatible, snapshot)
+        else:
+            found.append(array_source(key, value, snapshot))
+    for source in found:
+        if source.info.task:  # This process writes them all.
+            source.info = with_details(source.info, task="")
+    return found
+
+
+def _tensorflow_sources(
+    key: str, value: Any, stock_compatible: bool, snapshot: bool
+) -> list[Source]:
+    try:
+        from checkpoint_io.tf.graph.by_name import value_sources
+    except ImportError as error:
+        logging.log_first_n(logging.WARNING, "Copying each tensor whole to save it: %s", 1, error)
+        return [array_source(key, value.numpy(), snapshot=False)]
+    return value_sources(key, value, stock_compatible, snapshot)
+
+
+def matches(like: Mapping[str, Any], matcher: Matcher) -> dict[str, Match]:
+    """The match for each key of `like` that gets values."""
+    found = {}
+    for key, value in like.items():
+        dtype, shape = describe(key, value)
+        stored = matcher.available.get(key)
+        if stored and stored.dtype.name == "variant" and _holds_variants(value):
+            dtype = stored.dtype
+        has_values = hasattr(value, "__array__") or is_tensorflow(value)
+        found[key] = matcher.match(key, dtype, shape, has_values=has_values)
+    return {key: match for key, match in found.items() if match}
+
+
+def _holds_variants(value: Any) -> bool:
+    """Variants load as object arrays, as strings do, so only the elements tell them apart."""
+    return (
+        isinstance(value, np.ndarray)
+        and value.dtype == object
+        and all(isinstance(element, Variant) for element in value.flat)
+    )
+
+
+def target(match: Match, like: Any) -> Target:
+    """A target whose `array` attribute ends up as the kind of array that `like` asks for."""
+    jax_sharding = getattr(sys.modules.get("jax.sharding"), "Sharding", ())
+    if isinstance(getattr(like, "sharding", None), jax_sharding):
+        from checkpoint_io.jax.targets import JaxTarget
+
+        return JaxTarget(match, like)
+    if match.keeps and match.stored_part(match.box) != match.box and is_tensorflow(like):
+        return _OverVariable(match, match.box, like)
+    return NewArray(match, match.box, like)
+
+
+class _OverVariable(NewArray):
+    """Starts from the values of any kind of TensorFlow variable, however it is spread out."""
+
+    def memory(self) -> NDArray[Any]:
+        ((match, whole),) = self.parts
+        self.array = np.empty(whole.shape, match.dtype.numpy)
+        for source in _tensorflow_sources(
+            match.key, self._present, stock_compatible=False, snapshot=False
+        ):
+            held = source.info.box
+            for box in geometry.runs(held, 0, held.size, _ELEMENTS_AT_ONCE):
+                self.array[geometry.index_in(box, whole)] = source.read(box)
+        return self.array
+
+
+def describe(key: str, value: Any) -> tuple[dtypes.DType, Sequence[int | None]]:
+    """The dtype and shape of anything that has them, or of a Python scalar."""
+    if isinstance(value, bool | int | float | complex | str | bytes):
+        value = np.asarray(value)
+    try:
+        return dtypes.lookup(value.dtype), tuple(value.shape)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TypeError(f"{printable(key)} needs a shape and a dtype: {error}.") from None

@@ -1,0 +1,95 @@
+"""Dry runs: what a save would write and what a restore would do."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from checkpoint_io.api import frameworks, trees
+from checkpoint_io.api.opened import open_bundle
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.report import RestoreReport
+from checkpoint_io.restore.rules import RestoreRules, require_rules
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.storage import PathLike
+from sharding_policies import Plan, ShardByTaskPolicy, TensorInfo
+from sharding_policies.base import require_policy
+from sharding_policies.tensors import storable
+from sharding_policies.validation import lay_out
+
+
+def plan(what: Any, policy: Any = None) -> Plan:
+    """Returns the checked plan that a save would follow, with file sizes, and writes nothing.
+
+    Args:
+        what: A checkpoint object (as its `write` would save it now), a mapping from names to
+            arrays or to anything with a `shape` and a `dtype`, or an iterable of `TensorInfo`.
+        policy: The policy; by default one file per task.
+    """
+    if _is_checkpoint(what):
+        from checkpoint_io.tf.graph.dry_runs import plan_graph
+
+        return plan_graph(what, policy)
+    policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
+    infos: list[TensorInfo] = []
+    if isinstance(what, Mapping):
+        for key, value in trees.flatten(what).items():
+            infos += _infos(key, value, policy.stock_compatible)
+    else:
+        infos = list(what) if isinstance(what, Iterable) else [what]
+        if stray := [info for info in infos if not isinstance(info, TensorInfo)]:
+            raise TypeError(
+                "plan takes a Checkpoint, a mapping from names to arrays, or TensorInfo objects, "
+                f"not a {type(stray[0]).__name__}."
+            )
+    return lay_out(policy, list(filter(None, map(storable, infos)))).to_plan()
+
+
+def plan_restore(
+    prefix: PathLike,
+    target: Any = None,
+    *,
+    rules: RestoreRules | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> RestoreReport:
+    """Reports what a restore would load, rename, cast, resize and miss. No variable changes.
+
+    Args:
+        prefix: The checkpoint.
+        target: A checkpoint object, a `like` mapping as `load` takes it, or None for all tensors.
+        rules: The rules that the restore would use.
+        storage_options: As in `CheckpointOptions`.
+    """
+    reader, rules = (
+        open_bundle(prefix, Settings.of(storage_options=storage_options)),
+        require_rules(rules),
+    )
+    if _is_checkpoint(target):
+        from checkpoint_io.tf.graph.dry_runs import report_graph
+
+        return report_graph(target, reader, rules)
+    matcher = Matcher(reader, rules)
+    if target is None:
+        for key in matcher.available:
+            matcher.match(key)
+    else:
+        frameworks.matches(trees.flatten(target), matcher)
+    return matcher.report()
+
+
+def _is_checkpoint(value: Any) -> bool:
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and isinstance(value, tf.train.Checkpoint)
+
+
+def _infos(key: str, value: Any, stock_compatible: bool) -> list[TensorInfo]:
+    if isinstance(value, TensorInfo):
+        return [value]
+    has_values = hasattr(value, "__array__") or frameworks.is_tensorflow(value)
+    if has_values or not hasattr(value, "shape"):
+        return [s.info for s in frameworks.sources({key: value}, stock_compatible, snapshot=False)]
+    dtype, shape = frameworks.describe(key, value)
+    if None in shape:
+        raise ValueError(f"{key!r} has the shape {shape}, but a plan needs every length.")
+    return [TensorInfo(key, dtype.name, [n or 0 for n in shape])]

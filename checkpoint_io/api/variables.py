@@ -1,0 +1,66 @@
+"""Rebuilds variables from a checkpoint, with no model code."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from checkpoint_io.api.opened import open_bundle
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.rules import RestoreRules, require_rules
+from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
+from checkpoint_io.storage import PathLike
+from checkpoint_io.tf.distribute import dtensors
+from checkpoint_io.tf.graph.restorer import restore_variables
+from checkpoint_io.tf.variables.placement import choose, prepare
+
+
+def load_variables(
+    prefix: PathLike,
+    placement: Any = None,
+    *,
+    rules: RestoreRules | None = None,
+    trainable: bool = True,
+    memory_budget: int | str = DEFAULT_BUDGET,
+    verify_first: bool | None = None,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Makes a variable for each tensor, by key, reading each device's part straight onto it.
+
+    The object graph and variant tensors, such as iterator state, are not variables and are skipped.
+
+    Args:
+        prefix: The checkpoint.
+        placement: One placement for all tensors, a mapping from selector to placement, or a
+            function of `TensorInfo`. None, or no match, is this process's CPU. A device gives a
+            `tf.Variable`; a `tf.distribute` strategy, its own kind of variable; a DTensor layout,
+            a `DVariable`; and `mesh.shard(spec)`, a sequence of one `tf.Variable` for each device.
+        trainable: Whether the floating-point variables are trainable.
+    """
+    # Nobody sees the variables unless all goes well, so no checksum pass need come first.
+    settings = Settings.of(memory_budget, True, bool(verify_first), progress, storage_options)
+    reader = open_bundle(prefix, settings)
+    matches = [
+        match
+        for match in Matcher(reader, require_rules(rules)).match_all()
+        if match.key != OBJECT_GRAPH_KEY and match.dtype.name != "variant"
+    ]
+    infos = [match.info() for match in matches]
+    placements = choose(placement, infos)
+    makers = [prepare(info, place) for info, place in zip(infos, placements, strict=True)]
+    reader.check(
+        request
+        for match, place in zip(matches, placements, strict=True)
+        for box in dtensors.boxes_needed(place, match.shape)
+        for request in match.requests(box)
+    )
+    with tf.device(None):
+        variables = {
+            info.key: make(None, trainable) for info, make in zip(infos, makers, strict=True)
+        }
+    restore_variables(reader, variables, rules)
+    return variables

@@ -1,0 +1,1 @@
+"""Teams of workers and their shares, with no framework."""

@@ -1,0 +1,45 @@
+"""Divides what every worker holds, so that each writes a part of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from checkpoint_io.transfer.sources import Source
+from sharding_policies import BalancedPolicy
+from sharding_policies.geometry import Box
+from sharding_policies.tensors import TensorInfo, piece_bytes, with_details
+
+
+class _Part(Source):
+    """One box of another source."""
+
+    def __init__(self, whole: Source, box: Box) -> None:
+        self.info = with_details(whole.info, box=box, nbytes=piece_bytes(whole.info, box))
+        self.is_view = whole.is_view
+        self._whole = whole
+
+    def read(self, box: Box) -> NDArray[Any]:
+        return self._whole.read(box)
+
+    def release(self) -> None:
+        del self._whole
+
+
+def share_of(
+    replicated: Sequence[Source], rank: int, size: int, stock_compatible: bool
+) -> list[Source]:
+    """One worker's part of whole numeric tensors. Every worker works out the same division."""
+    by_key = {source.info.key: source for source in replicated}
+    infos = [by_key[key].info for key in sorted(by_key)]
+    pieces = BalancedPolicy(size, stock_compatible=stock_compatible).plan(infos)[rank]
+    return [_Part(by_key[piece.key], piece.box) for piece in pieces]
+
+
+def fingerprint(infos: Sequence[TensorInfo]) -> str:
+    """Equal for workers that have the same tensors."""
+    facts = sorted({(info.key, info.dtype, info.shape) for info in infos})
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()

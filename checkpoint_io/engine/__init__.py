@@ -1,1 +1,0 @@
-"""The one path that every entry point takes to move tensors to and from storage."""

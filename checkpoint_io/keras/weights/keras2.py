@@ -1,0 +1,203 @@
+"""Imports a Keras 2 (tf_keras) checkpoint into the equivalent Keras 3 model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from checkpoint_io.api.opened import open_bundle
+from checkpoint_io.bundle import graphs
+from checkpoint_io.errors import MismatchError
+from checkpoint_io.keras.private.layers import is_keras_variable
+from checkpoint_io.keras.stored_graph import is_optimizer
+from checkpoint_io.restore.report import RestoreReport
+from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.restore.stored_graph import read_graph
+from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.tf.errors import as_stock_errors
+from checkpoint_io.tf.graph.restorer import restore_variables
+from checkpoint_io.tf.options import own_copy
+from sharding_policies.errors import listing, printable
+
+_NUMBERED = re.compile(r"layer_with_weights-(\d+)")
+# Edges to what is not a weight, or to the same weights again.
+_NOT_WEIGHTS = re.compile(
+    r"layer-\d+|optimizer|keras_api|save_counter|signatures|metrics|states|_random_generator"
+    r"|(non_)?trainable_variables|variables|regularization_losses|layer_regularization_losses"
+)
+_RENAMED = {"depthwise_kernel": "kernel"}
+
+
+def import_keras2_weights(
+    model: Any, path: PathLike, *, root: str | None = None, options: Any = None
+) -> RestoreReport:
+    """Loads weights that Keras 2 saved in TensorFlow's format into a built Keras 3 model.
+
+    Layers are paired by their order among those with weights, and inside them by attribute name.
+    Unless every weight on both sides finds a partner of its shape, nothing is changed.
+
+    Args:
+        model: The Keras 3 model.
+        path: A prefix from `save_weights` or `tf.train.Checkpoint`, or a SavedModel's folder.
+        root: The model's path in the checkpoint, such as "generator". It is needed only if the
+            checkpoint holds several.
+        options: `CheckpointOptions`, for the memory budget and storage.
+    """
+    if not isinstance(model, keras.Layer) or not model.built:
+        raise ValueError(
+            "Pass a Keras 3 model that is built: call it on a batch, or give it an Input."
+        )
+    own = own_copy(options)
+    with as_stock_errors():
+        prefix = locate(path, own.storage_options).saved_model_variables() or path
+        reader = open_bundle(prefix, own._settings())
+        graph = read_graph(reader)
+        if graph is None:
+            raise MismatchError(
+                f"{printable(reader.prefix)} is name-based, so Keras 2 did not save it."
+            )
+        pairing = _Pairing(graph)
+        pairing.pair_model(model, root)
+        if pairing.problems:
+            lines = "".join(f"\n  {printable(problem)}" for problem in pairing.problems)
+            raise MismatchError(f"{printable(reader.prefix)} does not fit {model.name}:{lines}")
+        # Keras 3 keeps a few counters in narrower types.
+        report = restore_variables(reader, pairing.variables, RestoreRules(cast=True), own.in_place)
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+    return report
+
+
+class _Pairing:
+    """Walks the stored graph and the model together."""
+
+    def __init__(self, graph: Any) -> None:
+        self._graph = graph
+        self._paired: dict[int, Any] = {}
+        self.variables: dict[str, Any] = {}
+        self.problems: list[str] = []
+
+    def pair_model(self, model: Any, root: str | None) -> None:
+        start = self._find_root(model, root)
+        self._pair(start, model)
+        if self.problems:
+            return
+        taken = [id(variable) for variable in self.variables.values()]
+        if len(set(taken)) < len(taken):
+            self.problems.append("the model shares a weight that the checkpoint has twice")
+        if missing := [w.path for w in model.weights if id(w) not in set(taken)]:
+            self.problems.append(f"nothing in the checkpoint is for {listing(missing, 20)}")
+        if unused := sorted(self._keys(start) - self.variables.keys()):
+            self.problems.append(f"the model has no place for {listing(unused, 20)}")
+
+    def _follows(self, child: Any) -> bool:
+        node = self._graph.nodes[child.node_id]
+        is_metric = {"total", "count"} == {edge.local_name for edge in node.children}
+        return not (_NOT_WEIGHTS.fullmatch(child.local_name) or is_optimizer(node) or is_metric)
+
+    def _keys(self, number: int) -> set[str]:
+        nodes = [self._graph.nodes[n] for n in graphs.reachable(self._graph, number, self._follows)]
+        keys = (attribute.checkpoint_key for node in nodes for attribute in node.attributes)
+        return {key for key in keys if not key.endswith("OBJECT_CONFIG_JSON")}
+
+    def _children(self, number: int) -> dict[str, int]:
+        edges = filter(self._follows, self._graph.nodes[number].children)
+        return {edge.local_name: edge.node_id for edge in edges if self._keys(edge.node_id)}
+
+    def _find_root(self, model: Any, root: str | None) -> int:
+        def fits(number: int) -> bool:
+            names = self._children(number)
+            return any(_NUMBERED.fullmatch(n) or _member(model, n) is not None for n in names)
+
+        if root is not None:
+            number = 0
+            for name in filter(None, root.split("/")):
+                children = self._children(number)
+                if name not in children:
+                    raise MismatchError(
+                        printable(f"root={root!r}: there is only {listing(list(children))}.")
+                    )
+                number = children[name]
+            return number
+        if fits(0):
+            return 0
+        candidates = {name: n for name, n in self._children(0).items() if fits(n)}
+        if len(set(candidates.values())) > 1:
+            names = printable(listing(list(candidates)))
+            raise MismatchError(
+                f"The checkpoint holds several models ({names}). Choose with root=."
+            )
+        return next(iter(candidates.values()), 0)
+
+    def _pair(self, number: int, target: Any) -> None:
+        if number in self._paired:
+            if is_keras_variable(target) and self._paired[number] is not target:
+                self.problems.append(
+                    f"{target.path} was shared with another layer when it was saved"
+                )
+            return
+        self._paired[number] = target
+        if is_keras_variable(target):
+            for attribute in self._graph.nodes[number].attributes:
+                self.variables[attribute.checkpoint_key] = target
+            return
+        children = self._children(number)
+        numbered = {
+            int(m[1]): n for name, n in children.items() if (m := _NUMBERED.fullmatch(name))
+        }
+        if numbered:
+            self._pair_in_order([numbered[position] for position in sorted(numbered)], target)
+        for name, child in children.items():
+            if (member := _member(target, name)) is not None:
+                self._pair(child, member)
+
+    def _pair_in_order(self, numbers: list[int], model: Any) -> None:
+        layers = [layer for layer in getattr(model, "layers", ()) if layer.weights]
+        if len(layers) != len(numbers):
+            self.problems.append(
+                f"it has {len(numbers)} layers with weights where {getattr(model, 'name', model)} "
+                f"has {len(layers)}: {listing([layer.name for layer in layers], 20)}"
+            )
+            return
+        saved, names = [self._layer_name(n) for n in numbers], [layer.name for layer in layers]
+        # Parallel branches can come in either order, and with equal shapes a swap would not show.
+        if saved != names and sorted(saved) == sorted(names):
+            self.problems.append(
+                f"it is ambiguous: the layers have the same names in another order "
+                f"({listing(saved, 20)} against {listing(names, 20)}). "
+                "Connect them in the saved order"
+            )
+            return
+        for number, layer in zip(numbers, layers, strict=True):
+            self._pair(number, layer)
+
+    def _layer_name(self, number: int) -> str:
+        """A stored layer's name, from the scope of its first variable."""
+        for depth, reached in enumerate(graphs.reachable(self._graph, number, self._follows)):
+            for attribute in self._graph.nodes[reached].attributes:
+                is_own = reached in self._children(number).values() and depth
+                return str(["", *attribute.full_name.split("/")][-2 if is_own else 1])
+        return ""
+
+
+def _member(target: Any, name: str) -> Any | None:
+    """What a Keras 3 layer or a container has under a Keras 2 name."""
+    if isinstance(target, Mapping):
+        return target.get(name)
+    if isinstance(target, list | tuple):
+        return target[int(name)] if name.isdecimal() and int(name) < len(target) else None
+    if not isinstance(target, keras.Layer):
+        return None
+    own = [*target._trainable_variables, *target._non_trainable_variables]
+    bare = name.lstrip("_")
+    for candidate in (name, bare, f"_{bare}", _RENAMED.get(name, name)):
+        member = vars(target).get(candidate)
+        if is_keras_variable(member) or isinstance(member, keras.Layer | Mapping | list | tuple):
+            return member
+        if len(named := [variable for variable in own if variable.name == candidate]) == 1:
+            return named[0]
+    return None

@@ -1,0 +1,248 @@
+"""Carries out planned reads: fetch the bytes, check them, hand them to the arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle import checksums, strings, variants
+from checkpoint_io.bundle.entries import StoredPiece
+from checkpoint_io.bundle.table import ReadAt
+from checkpoint_io.errors import Fault, FormatError
+from checkpoint_io.restore.ranges import Chunk, Need, StringSink, Want
+from checkpoint_io.runtime.parallel import Bytes, CrowdLock, Scratch
+from checkpoint_io.runtime.settings import Meter
+from checkpoint_io.storage.base import Storage
+from checkpoint_io.transfer.sources import objects
+from sharding_policies import geometry
+from sharding_policies.geometry import Box
+
+_MISMATCH = "checksum mismatch"
+VANISHED = "it shrank or vanished"
+
+
+class Flaw(NamedTuple):
+    """Something wrong with a box of a piece."""
+
+    need: Need
+    box: Box
+    problem: str
+    fault: Fault = Fault.DAMAGED
+
+
+OnFlaw = Callable[[Flaw], None]
+
+
+class Fetcher:
+    """Reads for one checkpoint. Threads share it."""
+
+    def __init__(self, storage: Storage, data_path: Callable[[int], str]) -> None:
+        self._storage = storage
+        self._data_path = data_path
+        self._crowd = CrowdLock()
+        self._checked: set[tuple[StoredPiece, Hashable]] = set()
+        # The lengths of the last large string piece, which is often read in many parts.
+        self._framing: tuple[StoredPiece, strings.Framing] | None = None
+
+    def trusts(self, need: Need) -> bool:
+        """Whether a part is wanted of a piece that has only one checksum, and has passed it."""
+        return (need.piece, need.version) in self._checked and (
+            need.excerpt is not None
+            or sum(want.box.size for want in need.wants) < need.piece.box.size
+        )
+
+    def fetch(
+        self, group: Sequence[Chunk], scratch: Scratch, on_flaw: OnFlaw, meter: Meter | None
+    ) -> None:
+        """Does one read, which covers all chunks of the group."""
+        first = group[0]
+        path = self._data_path(first.need.piece.shard)
+        try:
+            views: Sequence[Bytes | None] = [None]  # Large strings are read as they are decoded.
+            is_small = first.stop - first.start <= checksums.BLOCK_BYTES
+            if len(group) > 1 or is_small or first.need.tensor.dtype.itemsize:
+                views = self._read(path, group, scratch)
+            with self._crowd.guard(len(group)):
+                for chunk, view in zip(group, views, strict=True):
+                    if view is not None and chunk.need.tensor.dtype.itemsize:
+                        _take_numbers(chunk, view, on_flaw)
+                    else:
+                        self._take_objects(chunk.need, self._reader(path, chunk, view), on_flaw)
+        except (FileNotFoundError, EOFError) as error:
+            fault = Fault.SHORT if isinstance(error, EOFError) else Fault.MISSING
+            for chunk in group:
+                on_flaw(Flaw(chunk.need, chunk.need.piece.box, VANISHED, fault))
+        if meter is not None:
+            meter.add(sum(chunk.stop - chunk.start for chunk in group if chunk.wants))
+
+    def conclude(self, need: Need, on_flaw: OnFlaw) -> None:
+        """Checks a piece whose blocks could not be checked one by one."""
+        if need.sums is not None:
+            crc = 0
+            for _, length, part in sorted(need.sums):
+                crc = checksums.join(crc, part, length)
+            if crc == need.piece.crc:
+                self._checked.add((need.piece, need.version))
+            else:
+                on_flaw(Flaw(need, need.piece.box, _MISMATCH))
+
+    def _read(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes | None]:
+        """Reads into the targets where it can, and into `scratch` between them."""
+        origin = position = group[0].start
+        if len(group) == 1 and group[0].direct is not None:
+            self._storage.read_into(path, origin, [group[0].direct])
+            return [group[0].direct]
+        spare = scratch.take(group[-1].stop - origin)
+        buffers, views = [], []
+        for chunk in group:
+            if chunk.direct is None:
+                views.append(spare[chunk.start - origin : chunk.stop - origin])
+            else:
+                buffers += [spare[position - origin : chunk.start - origin], chunk.direct]
+                views.append(chunk.direct)
+                position = chunk.stop
+        self._storage.read_into(path, origin, [*buffers, spare[position - origin :]])
+        return views
+
+    def _reader(self, path: str, chunk: Chunk, view: Bytes | None) -> ReadAt:
+        if view is None:
+            return lambda offset, size: self._storage.read(path, chunk.start + offset, size)
+        return lambda offset, size: view[offset : offset + size].tobytes()
+
+    def _take_objects(self, need: Need, read: ReadAt, on_flaw: OnFlaw) -> None:
+        piece = need.piece
+        try:
+            if need.tensor.dtype.name == "string":
+                self._take_strings(need, read)
+            else:
+                self._take_variants(need, read)
+        except FormatError as error:
+            on_flaw(Flaw(need, piece.box, str(error)))
+
+    def _take_variants(self, need: Need, read: ReadAt) -> None:
+        piece = need.piece
+        elements, crc = None, piece.crc
+        if any(want.out is not None for want in need.wants):
+            elements, crc = variants.decode(read(0, piece.size), piece.box.size)
+        elif not (need.trusted and need.excerpt):
+            crc = variants.checksum(read, piece.size, piece.box.size)
+        if crc != piece.crc:
+            raise FormatError(_MISMATCH)
+        if elements is not None:
+            _deliver(objects(elements, (-1,)), [piece.box], need.wants)
+        self._checked.add((piece, need.version))
+        _copy_excerpt(need, read, 0)
+
+    def _take_strings(self, need: Need, read: ReadAt) -> None:
+        piece, cached = need.piece, self._framing
+        if cached is not None and cached[0] is piece:
+            framing = cached[1]
+        else:
+            framing = strings.decode_head(read, piece.size, piece.box.size)
+        if any(want.out is not None and want.out.dtype != object for want in need.wants):
+            _deliver(np.diff(framing.starts), [piece.box], need.wants)
+        elif need.excerpt is not None:
+            self._framing = (piece, framing)
+            if not need.trusted:
+                self._scan_strings(need, read, framing)
+            position, _ = geometry.flat_span(need.wants[0].box, piece.box)
+            _copy_excerpt(need, read, framing.nbytes + int(framing.starts[position]))
+        else:
+            self._scan_strings(need, read, framing)
+
+    def _scan_strings(self, need: Need, read: ReadAt, framing: strings.Framing) -> None:
+        piece = need.piece
+        wants = [want for want in need.wants if need.sink or want.out is not None]
+        spans = [geometry.flat_span(want.box, piece.box) for want in wants]
+        low = min((first for first, _ in spans), default=0)
+        high = max((last for _, last in spans), default=0)
+        partial = high - low < piece.box.size
+        self._framing = (piece, framing) if partial else None
+        check = not (need.trusted and partial and spans)
+        crc = framing.crc
+        for first, last in framing.batches(*((0, piece.box.size) if check else (low, high))):
+            start, stop = (framing.nbytes + int(framing.starts[at]) for at in (first, last))
+            if framing.is_long(first, last):
+                element, _ = geometry.run_at(piece.box, first, 1)
+                if not any(geometry.contains(want.box, element) for want in wants):
+                    crc = strings.crc_of_range(read, start, stop, crc) if check else crc
+                    continue
+            data = read(start, stop - start)
+            crc = checksums.crc(data, crc)
+            if first < high and low < last:
+                runs = geometry.runs(piece.box, first, last, strings.MOST_COPIED)
+                _deliver_strings(framing.packed(data, first, last), runs, wants, need.sink)
+        if check and crc != piece.crc:
+            raise FormatError(_MISMATCH)
+        self._checked.add((piece, need.version))
+
+
+def _copy_excerpt(need: Need, read: ReadAt, origin: int) -> None:
+    if need.excerpt is not None:
+        offset, out = need.excerpt
+        for at in range(0, out.size, checksums.BLOCK_BYTES):
+            part = out[at : at + checksums.BLOCK_BYTES]
+            part[:] = np.frombuffer(read(origin + offset + at, part.size), np.uint8)
+
+
+def _take_numbers(chunk: Chunk, data: Bytes, on_flaw: OnFlaw) -> None:
+    need = chunk.need
+    if need.sums is not None:
+        need.sums.append((chunk.start, data.size, checksums.crc(data)))
+    elif chunk.crcs and not _is_sound(chunk, data):
+        for block in chunk.blocks():
+            if not _is_sound(block, data[block.start - chunk.start : block.stop - chunk.start]):
+                on_flaw(Flaw(need, _bounds(list(block.runs())), _MISMATCH))
+        return
+    if chunk.direct is None and any(want.out is not None for want in chunk.wants):
+        runs = [need.piece.box] if data.size == need.piece.size else chunk.runs()
+        _deliver(data.view(need.tensor.dtype.numpy), runs, chunk.wants)
+
+
+def _is_sound(chunk: Chunk, data: Bytes) -> bool:
+    return checksums.crc(data, chunk.crcs[0]) == chunk.crcs[-1]
+
+
+def _deliver(elements: NDArray[Any], runs: Iterable[Box], wants: Sequence[Want]) -> None:
+    """Copies a flat array, which holds `runs` end to end, to whoever wants parts of it."""
+    for run in runs:
+        values, elements = elements[: run.size].reshape(run.shape), elements[run.size :]
+        for box, out in wants:
+            if out is None:
+                continue
+            if box is run or box == run:
+                _convert(values, out)
+            elif shared := geometry.intersect(run, box):
+                part = values[geometry.index_in(shared, run)]
+                _convert(part, out[geometry.index_in(shared, box)])
+
+
+def _deliver_strings(
+    packed: strings.Packed, runs: Iterable[Box], wants: Sequence[Want], sink: StringSink | None
+) -> None:
+    """The same for strings, of which only the wanted ones become objects."""
+    first = 0
+    for run in runs:
+        for box, out in wants:
+            if shared := geometry.intersect(run, box):
+                part = packed.cut(first, run, shared)
+                if sink is not None:
+                    sink(shared, part)
+                elif out is not None:
+                    out[geometry.index_in(shared, box)] = objects(part.elements(), shared.shape)
+        first += run.size
+
+
+def _convert(values: NDArray[Any], out: NDArray[Any]) -> None:
+    if values.dtype != out.dtype and not np.can_cast(values.dtype, out.dtype, "unsafe"):
+        values = values.astype(np.float32)  # Some narrow types have no cast to each other.
+    np.copyto(out, values, casting="unsafe")
+
+
+def _bounds(boxes: Sequence[Box]) -> Box:
+    start = [min(axis) for axis in zip(*(box.start for box in boxes), strict=True)]
+    stop = [max(axis) for axis in zip(*(box.stop for box in boxes), strict=True)]
+    return Box(start, map(int.__sub__, stop, start))

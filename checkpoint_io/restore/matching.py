@@ -1,0 +1,190 @@
+"""Pairs targets with stored tensors under the rules, and collects every mismatch."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Iterable, Sequence
+
+from absl import logging
+
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
+from checkpoint_io.errors import Fault, MismatchError
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.report import RestoreReport
+from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.transfer.targets import Match
+from sharding_policies.dtypes import DType
+from sharding_policies.errors import listing, printable
+from sharding_policies.selectors import warn_unmatched
+from sharding_policies.tensors import TensorInfo
+
+# Finding a near name compares it with every key, so only so many comparisons are made.
+_MOST_COMPARISONS = 50_000
+_KERAS_WEIGHT = "optimizer/_trainable_variables/"
+
+
+class Matcher:
+    """Matches one target at a time. `finish` then raises for all that did not fit."""
+
+    def __init__(self, reader: BundleReader, rules: RestoreRules | None) -> None:
+        self._reader = reader
+        self._rules = rules
+        self._matches: dict[str, Match] = {}
+        self._missing: dict[str, None] = {}
+        self._problems: dict[str, tuple[str, Fault]] = {}
+        self._comparisons = 0
+        self.available = dict(reader.tensors) if rules is None else self._select(rules)
+
+    def _select(self, rules: RestoreRules) -> dict[str, StoredTensor]:
+        infos = [tensor.info() for tensor in self._reader.tensors.values()]
+        warn_unmatched([*(rules._include or ()), *rules._exclude], infos, "restore rule")
+        if lost := [i.key for i in infos if _KERAS_WEIGHT in i.key and not rules._selects(i)]:
+            logging.warning(
+                "The rules leave out %s. Despite the name, Keras 3 stores a model's weights there; "
+                'the pattern "optimizer/_variables" matches only the optimizer\'s slots.',
+                printable(listing(lost, 2)),
+            )
+        available: dict[str, StoredTensor] = {}
+        for info in filter(rules._selects, infos):
+            key = info.key if info.key == OBJECT_GRAPH_KEY else rules._rename(info.key)
+            if not isinstance(key, str):
+                raise TypeError(f"rename returned {key!r}, not a key, for {printable(info.key)}.")
+            if key in available:
+                both = f"{available[key].key} and {info.key}"
+                raise MismatchError(printable(f"The rename rule maps both {both} to {key}."))
+            available[key] = self._reader.tensors[info.key]
+        return available
+
+    def match(
+        self,
+        key: str,
+        dtype: DType | None = None,
+        shape: Sequence[int | None] | None = None,
+        *,
+        has_values: bool = False,
+        alias: str | None = None,
+    ) -> Match | None:
+        """Finds the values for a target, stored under `key` or else under `alias`.
+
+        What is None of `dtype` and `shape` follows the checkpoint. `has_values` says whether the
+        target has present values to keep. Returns None if the target gets nothing.
+        """
+        stored = self.available.get(key) or self.available.get(alias or key)
+        if stored is None:
+            self._not_found(key, dtype, shape)
+            return None
+        rules = self._rules
+        ruled = rules._cast_for(stored.info()) if rules else None
+        dtype = dtype or ruled or stored.dtype
+        full = _filled(shape, stored.shape)
+        problems = []
+        if dtype is not stored.dtype:
+            allowed = bool(rules and (rules.cast is True or ruled is dtype))
+            problems.append((_dtype_problem(stored.dtype, dtype, allowed), Fault.DTYPE))
+        if full != stored.shape:
+            resize = rules.resize if rules else None
+            problems.append((_shape_problem(stored, full, resize, has_values), Fault.SHAPE))
+        if problems := [(text, fault) for text, fault in problems if text]:
+            self._problems[key] = "; ".join(text for text, _ in problems), problems[0][1]
+            return None
+        keeps = rules is not None and rules.resize == "keep"
+        self._matches[key] = match = Match(key, stored, dtype, full, keeps)
+        return match
+
+    def match_all(self) -> list[Match]:
+        """Takes every tensor that the rules select, as it is stored or cast."""
+        matches = [self.match(key) for key in self.available]
+        self.finish()
+        return [match for match in matches if match]
+
+    def _not_found(self, key: str, dtype: DType | None, shape: Sequence[int | None] | None) -> None:
+        self._missing[key] = None
+        if self._rules is not None:
+            stored = self._reader.tensors.get(key)
+            name, known = dtype.name if dtype else "float32", [n or 0 for n in shape or ()]
+            info = stored.info() if stored else TensorInfo(key, name, known, nbytes=0)
+            if not self._rules._selects(info):
+                return
+        advice = "RestoreRules(exclude=...) skips it"
+        if near := self.near(key):
+            advice = f"Did you mean {near}? RestoreRules(rename=...) maps it"
+        self._problems[key] = f"not in the checkpoint. {advice}", Fault.MISSING
+
+    def refuse(self, key: str, problem: str) -> None:
+        """Notes a mismatch that the caller found."""
+        self._matches.pop(key, None)
+        self._problems[key] = problem, Fault.SHAPE
+
+    def near(self, key: str) -> str | None:
+        """A similar key, by preference one that no target has taken."""
+        candidates = list(itertools.islice(self.available, _MOST_COMPARISONS - self._comparisons))
+        self._comparisons += len(candidates)
+        # The suffix that object-based keys share would make them all look alike.
+        stems = {_stem(name): name for name in candidates}
+        close = difflib.get_close_matches(_stem(key), stems, n=5, cutoff=0.6)
+        names = sorted((stems[stem] for stem in close), key=lambda name: name in self._matches)
+        return names[0] if names else None
+
+    def finish(self) -> None:
+        """Raises a `MismatchError` that lists every problem since the last call."""
+        problems, self._problems = self._problems, {}
+        if problems:
+            lines = [f"{printable(self._reader.prefix)} does not match what it is restored into:"]
+            lines += [printable(f"  {key}: {text}.") for key, (text, _) in problems.items()]
+            raise MismatchError("\n".join(lines), next(iter(problems.values()))[1])
+
+    def report(self, also_missing: Iterable[str] = ()) -> RestoreReport:
+        """What has been matched so far."""
+        matches = self._matches.values()
+        used = {match.stored.key for match in matches} | {OBJECT_GRAPH_KEY}
+        mismatched = {k: text for k, (text, _) in self._problems.items() if k not in self._missing}
+        used |= {self.available[key].key for key in mismatched if key in self.available}
+        return RestoreReport(
+            loaded=tuple(self._matches),
+            renamed={m.stored.key: m.key for m in matches if m.stored.key != m.key},
+            cast={
+                m.key: (m.stored.dtype.name, m.dtype.name)
+                for m in matches
+                if m.dtype is not m.stored.dtype
+            },
+            resized={
+                m.key: (m.stored.shape, m.shape) for m in matches if m.shape != m.stored.shape
+            },
+            missing=tuple({**self._missing, **dict.fromkeys(also_missing)}),
+            unused=tuple(key for key in self._reader.tensors if key not in used),
+            mismatched=mismatched,
+        )
+
+
+def _stem(key: str) -> str:
+    return key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")
+
+
+def _filled(shape: Sequence[int | None] | None, stored: tuple[int, ...]) -> tuple[int, ...]:
+    """A target's shape, with unknown lengths taken from the checkpoint."""
+    if shape is None or shape == stored:
+        return stored
+    known = itertools.chain(stored, itertools.repeat(-1))
+    return tuple(have if n is None else n for n, have in zip(shape, known, strict=False))
+
+
+def _dtype_problem(stored: DType, wanted: DType, allowed: bool) -> str:
+    problem = f"saved as {stored.name}, but wanted as {wanted.name}"
+    numbers = all(d.itemsize and not d.name.startswith("q") for d in (stored, wanted))
+    if not numbers or (stored.numpy.kind == "c" and wanted.numpy.kind != "c"):
+        return f"{problem}, which no cast gives"
+    return "" if allowed else f"{problem}. RestoreRules(cast=True) converts it"
+
+
+def _shape_problem(
+    stored: StoredTensor, wanted: tuple[int, ...], resize: str | None, has_values: bool
+) -> str:
+    problem = f"saved with shape {stored.shape}, incompatible with the wanted {wanted}"
+    if len(wanted) != len(stored.shape) or stored.dtype.name == "variant":
+        return f"{problem}. RestoreRules(exclude=...) skips it"
+    if resize is None:
+        return f'{problem}. RestoreRules(resize="zeros" or "keep") fits it'
+    if resize == "keep" and not has_values and any(map(int.__gt__, wanted, stored.shape)):
+        return f'{problem}, and there are no present values to keep. Use resize="zeros"'
+    return ""

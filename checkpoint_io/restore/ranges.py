@@ -1,0 +1,184 @@
+"""Turns wanted boxes into checksummed byte ranges, merged into few reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import struct
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle.checksums import BLOCK_BYTES
+from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
+from checkpoint_io.bundle.strings import Packed
+from checkpoint_io.runtime.parallel import Bytes
+from sharding_policies import geometry
+from sharding_policies.geometry import Box
+
+# Below this, one read and a copy beat a read for each target.
+_SMALLEST_DIRECT = 64 << 10
+
+
+# Takes a box of strings, in place of an array.
+StringSink = Callable[[Box, Packed], None]
+
+
+class Want(NamedTuple):
+    """A box, and the array that takes it. With no array, the box is only checked."""
+
+    box: Box
+    out: NDArray[Any] | None
+
+
+@dataclasses.dataclass(slots=True)
+class Need:
+    """A stored piece, and the boxes inside it that are wanted."""
+
+    tensor: StoredTensor
+    piece: StoredPiece
+    wants: list[Want]
+    version: Hashable = None  # Of its file, as last seen.
+    # A piece with no block checksums was checked whole in that version, and now a part is wanted.
+    trusted: bool = False
+    # Such a piece's blocks are summed one by one, and joined at the end.
+    sums: list[tuple[int, int, int]] | None = None
+    sink: StringSink | None = None
+    # An offset into the one wanted string or into a variant entry, and a buffer to fill from there.
+    excerpt: tuple[int, Bytes] | None = None
+
+
+@dataclasses.dataclass(slots=True)
+class Chunk:
+    """A range of a file: checksum blocks of one piece, or a whole string or variant piece."""
+
+    need: Need
+    start: int
+    stop: int
+    wants: Sequence[Want]
+    # The piece's running checksum at the start, and at the end of each block; if they are stored.
+    crcs: Sequence[int] = ()
+    direct: Bytes | None = None  # The target's own memory, where the bytes can go straight in.
+
+    def runs(self) -> Iterator[Box]:
+        """The boxes that its bytes hold, in order."""
+        piece, width = self.need.piece, self.need.tensor.dtype.itemsize
+        first, last = (self.start - piece.offset) // width, (self.stop - piece.offset) // width
+        return geometry.runs(piece.box, first, last)
+
+    def blocks(self) -> Iterator[Chunk]:
+        """The smallest parts that have checksums of their own."""
+        origin = self.start - self.start % BLOCK_BYTES
+        edges = [self.start, *(origin + n * BLOCK_BYTES for n in range(1, len(self.crcs) - 1))]
+        for n, (start, stop) in enumerate(itertools.pairwise([*edges, self.stop])):
+            yield Chunk(self.need, start, stop, (), self.crcs[n : n + 2])
+
+
+def chunks_of(need: Need, most_bytes: int) -> Iterator[Chunk]:
+    """The ranges to read for one piece, in order. `most_bytes` is a whole number of blocks."""
+    piece, width = need.piece, need.tensor.dtype.itemsize
+    end = piece.offset + piece.size
+    if not width or (piece.size < _SMALLEST_DIRECT and not piece.block_crcs):
+        yield Chunk(need, piece.offset, end, need.wants, (0, piece.crc) if piece.has_crc else ())
+        return
+    # Blocks follow the file's grid, unless that would cut elements in two.
+    origin = piece.offset if piece.offset % width else 0
+    first, last = (piece.offset - origin) // BLOCK_BYTES, (end - 1 - origin) // BLOCK_BYTES
+    running = [0, *struct.unpack(f"<{len(piece.block_crcs) // 4}I", piece.block_crcs), piece.crc]
+    checked_by_block = piece.has_crc and len(running) == last - first + 2
+    if piece.has_crc and not checked_by_block and not need.trusted:
+        need.sums = []
+    spans = [
+        _Span(want, *(piece.offset + at * width for at in geometry.flat_span(want.box, piece.box)))
+        for want in need.wants
+    ]
+    for numbers, inside in _block_ranges(need, spans, origin, most_bytes // BLOCK_BYTES):
+        start, stop = origin + numbers.start * BLOCK_BYTES, origin + numbers.stop * BLOCK_BYTES
+        chunk = Chunk(need, max(start, piece.offset), min(stop, end), ())
+        if checked_by_block:
+            chunk.crcs = running[numbers.start - first : numbers.stop - first + 1]
+        _aim(chunk, inside)
+        if chunk.wants or need.sums is not None:
+            yield chunk
+
+
+class _Span(NamedTuple):
+    """A want, and the range of the file that it lies in."""
+
+    want: Want
+    low: int
+    high: int
+
+    def has_holes(self, width: int) -> bool:
+        return self.high - self.low != self.want.box.size * width
+
+
+def _block_ranges(
+    need: Need, spans: Sequence[_Span], origin: int, most: int
+) -> Iterator[tuple[range, Sequence[_Span]]]:
+    """The numbers of the blocks to read, with the spans that meet them.
+
+    One unbroken span takes `most` blocks at a time. Otherwise each block is judged alone.
+    """
+
+    def under(low: int, high: int) -> range:
+        return range((low - origin) // BLOCK_BYTES, (high - 1 - origin) // BLOCK_BYTES + 1)
+
+    piece, span = need.piece, spans[0]
+    required = under(piece.offset, piece.offset + piece.size) if need.sums is not None else None
+    wanted = under(span.low, span.high)
+    if (
+        len(spans) == 1
+        and required in (None, wanted)
+        and not span.has_holes(need.tensor.dtype.itemsize)
+    ):
+        for start in range(wanted.start - wanted.start % most, wanted.stop, most):
+            yield range(max(start, wanted.start), min(start + most, wanted.stop)), spans
+        return
+    blocks: dict[int, list[_Span]] = {number: [] for number in required or ()}
+    for span in spans:
+        for number in under(span.low, span.high):
+            blocks.setdefault(number, []).append(span)
+    for number in sorted(blocks):
+        yield range(number, number + 1), blocks[number]
+
+
+def _aim(chunk: Chunk, spans: Sequence[_Span]) -> None:
+    """Finds the wants that take bytes from a chunk."""
+    dtype, wants = chunk.need.tensor.dtype, []
+    for span in spans:
+        want, low, high = span
+        out = want.out
+        if span.has_holes(dtype.itemsize):  # One may cover the whole block.
+            if not any(geometry.intersect(run, want.box) for run in chunk.runs()):
+                continue
+        elif (
+            len(spans) == 1
+            and out is not None
+            and low <= chunk.start
+            and chunk.stop <= high
+            and out.dtype == dtype.numpy
+            and out.flags.c_contiguous
+        ):
+            chunk.direct = out.reshape(-1).view(np.uint8)[chunk.start - low : chunk.stop - low]
+        wants.append(want)
+    chunk.wants = wants
+
+
+def merge(chunks: Iterable[Chunk], most_bytes: int, gap_bytes: int) -> Iterator[list[Chunk]]:
+    """Groups neighbouring chunks, which come in file order, into single reads."""
+    group: list[Chunk] = []
+    for chunk in chunks:
+        if group and (
+            chunk.need.piece.shard != group[0].need.piece.shard
+            or chunk.start - group[-1].stop > gap_bytes
+            or chunk.stop - group[0].start > most_bytes
+            or not chunk.start % most_bytes  # So that threads share no page of the cache.
+        ):
+            yield group
+            group = []
+        group.append(chunk)
+    if group:
+        yield group

@@ -1,0 +1,29 @@
+"""Reads a checkpoint's object graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from checkpoint_io.bundle import graphs, protos
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.errors import CorruptCheckpointError, FormatError
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.transfer.sources import objects
+from checkpoint_io.transfer.targets import Request
+from sharding_policies import geometry
+from sharding_policies.errors import printable
+
+
+def read_graph(reader: BundleReader, message: Any = protos.Graph) -> Any | None:
+    """The object graph as a `message`, or None if the checkpoint is name-based."""
+    stored = reader.tensors.get(OBJECT_GRAPH_KEY)
+    if stored is None:
+        return None
+    try:
+        if stored.dtype.name != "string" or stored.shape:
+            raise FormatError("its object graph is not a string")
+        encoded = objects([b""], ())
+        reader.read([Request(OBJECT_GRAPH_KEY, geometry.whole(()), encoded)])
+        return graphs.parse(message, encoded.item())
+    except FormatError as error:
+        raise CorruptCheckpointError(f"{printable(reader.prefix)} is damaged: {error}.") from None

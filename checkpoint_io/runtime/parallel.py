@@ -1,0 +1,146 @@
+"""Runs jobs on a few threads, each with a buffer of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import itertools
+import mmap
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+import numpy as np
+from absl import logging
+from numpy.typing import NDArray
+
+from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+Bytes = NDArray[np.uint8]
+
+HUGE_PAGE = 2 << 20
+_CROWD = 128
+
+
+class Scratch:
+    """A page-aligned buffer that goes back to the system when it is dropped."""
+
+    def __init__(self) -> None:
+        self._buffer: Bytes = np.empty(0, np.uint8)
+
+    def take(self, nbytes: int) -> Bytes:
+        """The first `nbytes` of the buffer, whatever they held."""
+        if nbytes > self._buffer.size:
+            self._buffer = _allocate(nbytes)
+        return self._buffer[:nbytes]
+
+
+def _allocate(nbytes: int) -> Bytes:
+    if nbytes < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+    # Huge pages let a direct write go to the disk in a few large segments.
+    memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    except OSError as error:
+        logging.log_first_n(logging.INFO, "No huge pages for I/O buffers: %r", 1, error)
+    buffer = np.frombuffer(memory, np.uint8)
+    return buffer[-buffer.ctypes.data % HUGE_PAGE :][:nbytes]
+
+
+class CrowdLock:
+    """Lets one thread at a time work through a job of many tiny steps.
+
+    Each step lets go of the GIL, and threads that pass it back and forth are slower than one.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def guard(self, steps: int) -> contextlib.AbstractContextManager[object]:
+        """The lock, if a job of a few MiB has that many steps."""
+        return self._lock if steps > _CROWD else contextlib.nullcontext()
+
+
+def _start(name: str, job: Callable[[], None], daemon: bool = False) -> threading.Thread:
+    """Starts a thread with this one's context variables, which tell what task it works for."""
+    inherit = contextvars.copy_context().run
+    thread = threading.Thread(target=inherit, args=(job,), name=name, daemon=daemon)
+    thread.start()
+    return thread
+
+
+def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads: int) -> None:
+    """Does every job, taking them in order, and raises the first failure.
+
+    No thread outlives the call. An executor would not do: it takes all jobs at once, and refuses
+    work while the interpreter waits to exit.
+    """
+    rest = iter(jobs)
+    first = list(itertools.islice(rest, threads))
+    queue, lock = itertools.chain(first, rest), threading.Lock()
+    failures: list[BaseException] = []
+
+    def drain() -> None:
+        scratch = Scratch()
+        try:
+            while not failures:
+                stop_if_cancelled()
+                with lock:
+                    job = next(queue, None)
+                if job is None:
+                    return
+                work(job, scratch)
+        except BaseException as error:
+            failures.append(error)
+
+    @shielded
+    def drain_together() -> None:
+        helpers: list[threading.Thread] = []
+        try:
+            for _ in first[1:]:
+                helpers.append(_start("shardwright-io", drain))
+        except RuntimeError as error:
+            logging.info("Working with %d threads: %r", len(helpers) + 1, error)
+        drain()
+        for helper in helpers:
+            helper.join()
+
+    if len(first) > 1:
+        drain_together()
+    else:
+        drain()
+    if failures:
+        # Ctrl-C wins over whatever else went wrong.
+        raise min(failures, key=lambda error: isinstance(error, Exception))
+
+
+def within(seconds: float, job: Callable[[], Result], sign: Callable[[], object] = int) -> Result:
+    """Runs a call that cannot be cancelled, and abandons it with a `TimeoutError` if it hangs.
+
+    The time starts again whenever the value of `sign` changes.
+    """
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    try:
+        _start("shardwright-watched", run, daemon=True)
+    except RuntimeError:  # Python 3.12 starts no thread while it exits.
+        return job()
+    last, deadline = sign(), time.monotonic() + seconds
+    while not wait([outcome], min(seconds / 4, 1)).done:
+        stop_if_cancelled()
+        if (now := sign()) != last:
+            last, deadline = now, time.monotonic() + seconds
+        elif time.monotonic() > deadline:
+            raise TimeoutError
+    return outcome.result()

@@ -1,0 +1,1 @@
+"""The save job and its steps."""

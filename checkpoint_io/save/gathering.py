@@ -1,0 +1,56 @@
+"""Reads ahead for a reshard whose new pieces cut across the stored ones.
+
+A column of a stored matrix lies in every checksum block of it. Fetching a budget's worth of such
+boxes in one go reads each block once for all of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.stored_source import StoredSource
+from checkpoint_io.runtime.parallel import Scratch
+from checkpoint_io.transfer.sources import Source
+from checkpoint_io.transfer.targets import Request
+from sharding_policies import dtypes
+from sharding_policies.geometry import Box
+from sharding_policies.validation import Cut
+
+_WIDEST_ELEMENT = 16
+
+
+def assign_rounds(
+    cuts: Iterable[Cut], sources: Mapping[int, Source] | Sequence[Source], limit: int
+) -> dict[int, int]:
+    """Numbers the tensors that need gathering. Those that share a number fit `limit` together."""
+    boxes: dict[int, tuple[StoredSource, list[Box]]] = {}
+    for tensor, box in cuts:
+        if isinstance(source := sources[tensor], StoredSource):
+            boxes.setdefault(tensor, (source, []))[1].append(box)
+    crossed = [tensor for tensor, (source, own) in boxes.items() if source.is_crossed_by(own)]
+    # As files are arranged, so that a round is one stretch of each.
+    crossed.sort(key=lambda n: (-dtypes.BY_NAME[sources[n].info.dtype].itemsize, n))
+    rounds, number, held = {}, 0, 0
+    for tensor in crossed:
+        nbytes = sources[tensor].info.nbytes
+        if held + nbytes > limit:
+            number, held = number + 1, 0
+        rounds[tensor], held = number, held + nbytes
+    return rounds
+
+
+def gather(cuts: Sequence[Cut], sources: Mapping[int, Source] | Sequence[Source]) -> int:
+    """Fetches boxes that the sources will be asked for once each. Returns the bytes they take."""
+    sizes = [box.size * dtypes.BY_NAME[sources[n].info.dtype].itemsize for n, box in cuts]
+    held = sum(sizes) + _WIDEST_ELEMENT * len(sizes)
+    buffer, position = Scratch().take(held), 0
+    requests: dict[BundleReader, list[Request]] = {}
+    for (tensor, box), size in zip(cuts, sizes, strict=True):
+        if isinstance(source := sources[tensor], StoredSource):
+            own = source.expect(box, buffer[position : position + size])
+            requests.setdefault(source.reader, []).extend(own)
+        position += size + -size % _WIDEST_ELEMENT
+    for reader, wanted in requests.items():
+        reader.read(wanted, threads=reader.threads_beside(held))
+    return held

@@ -1,0 +1,268 @@
+"""Streams pieces into data files: many threads, one window of a file each at a time."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+import itertools
+import math
+import mmap
+import struct
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from checkpoint_io.bundle import checksums
+from checkpoint_io.bundle.checksums import BLOCK_BYTES
+from checkpoint_io.bundle.entries import StoredPiece
+from checkpoint_io.restore.reader import LEAST_HELD, SPARE_BYTES
+from checkpoint_io.runtime.parallel import Bytes, CrowdLock, Scratch, run_jobs
+from checkpoint_io.runtime.settings import Meter, Settings
+from checkpoint_io.save import gathering
+from checkpoint_io.save.encoders import Encoder, encoder_for
+from checkpoint_io.storage.base import ShardFile, Staging, Storage
+from checkpoint_io.storage.local.store import LocalStorage
+from checkpoint_io.transfer.sources import Source
+from sharding_policies import dtypes, geometry
+from sharding_policies.tensors import piece_bytes
+from sharding_policies.validation import Cut
+
+# Each of them is an open file.
+_MOST_UNFINISHED = 16
+_MOST_SIDE_BY_SIDE = 128
+# Room in a batch for the starts of the next round's pieces, which share pages with this round's.
+_OVERHANG_BYTES = 4 << 20
+
+
+@dataclasses.dataclass(slots=True)
+class _Entry:
+    """A piece on its way into a file."""
+
+    tensor: int
+    stored: StoredPiece
+    windows_left: int = 0
+    encoder: Encoder | None = None
+    # The offset, length and checksum of each block's share of it, as they come in.
+    sums: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(slots=True)
+class _File:
+    shard: int
+    size: int
+    entries: list[_Entry]
+    window: int
+    windows_left: int = 0
+    handle: ShardFile | None = None
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+    def finish(self) -> None:
+        if self.handle is not None:
+            self.handle.finish()
+            self.handle = None
+
+
+_Window = tuple[_File, int, int, list[_Entry]]
+
+
+def write_shards(
+    storage: Storage,
+    staging: Staging,
+    shards: Mapping[int, Sequence[Cut]],
+    sources: Mapping[int, Source] | Sequence[Source],
+    settings: Settings,
+) -> list[tuple[int, StoredPiece]]:
+    """Writes the numbered shards. Returns each piece with the position of its source."""
+    files = [_arrange(shard, cuts, sources, storage, settings) for shard, cuts in shards.items()]
+    writer = _Writer(staging, sources, files, settings)
+    # A source that is not a view makes up to two more copies of a window on its way.
+    widest = max((min(file.window, file.size) for file in files), default=0)
+    views = all(sources[entry.tensor].is_view for file in files for entry in file.entries)
+    copies = storage.copies + (0 if views else 2)
+    limit = max(settings.budget - max(widest * copies - SPARE_BYTES, 0), LEAST_HELD)
+    rounds = gathering.assign_rounds(itertools.chain(*shards.values()), sources, limit)
+    try:
+        for windows, cuts in _batches(files, rounds, limit, isinstance(storage, LocalStorage)):
+            left = settings
+            if cuts:
+                room = max(settings.budget - gathering.gather(cuts, sources), SPARE_BYTES)
+                left = dataclasses.replace(settings, budget=min(room, settings.budget))
+            run_jobs(windows, writer.write, left.threads(storage.write_threads, widest * copies))
+        run_jobs(writer.unfinished, lambda file, _: file.finish(), storage.write_threads)
+    except BaseException:
+        for file in files:
+            if file.handle is not None:
+                file.handle.discard()
+        raise
+    return [(entry.tensor, entry.stored) for file in files for entry in file.entries]
+
+
+def _arrange(
+    shard: int,
+    cuts: Sequence[Cut],
+    sources: Mapping[int, Source] | Sequence[Source],
+    storage: Storage,
+    settings: Settings,
+) -> _File:
+    """Gives each piece its offset. Widest types first aligns every element without padding."""
+    entries, offset = [], 0
+    for tensor, box in sorted(
+        cuts, key=lambda c: -dtypes.BY_NAME[sources[c[0]].info.dtype].itemsize
+    ):
+        source = sources[tensor]
+        stored = StoredPiece(box, shard, offset, piece_bytes(source.info, box), crc=0)
+        if source.dashed and box == source.info.box:
+            stored.dashed = source.dashed
+        entries.append(_Entry(tensor, stored))
+        offset += stored.size
+    window = storage.window_bytes(offset, settings.budget)
+    return _File(shard, offset, entries, window)
+
+
+def _windows(file: _File, breaks: Iterable[int] = ()) -> Iterator[_Window]:
+    """Cuts a file at each multiple of its window size, and at `breaks`."""
+    starts = sorted({0, *range(0, file.size, file.window), *(n for n in breaks if n < file.size)})
+    file.windows_left = len(starts)
+    members: list[list[_Entry]] = [[] for _ in starts]
+    for entry in file.entries:
+        if size := entry.stored.size:
+            first = bisect.bisect_right(starts, entry.stored.offset) - 1
+            stop = bisect.bisect_left(starts, entry.stored.offset + size)
+            entry.windows_left = stop - first
+            for number in range(first, stop):
+                members[number].append(entry)
+    for start, stop, entries in zip(starts, [*starts[1:], file.size], members, strict=True):
+        yield file, start, stop, entries
+
+
+def _batches(
+    files: Sequence[_File], rounds: Mapping[int, int], limit: int, any_page: bool
+) -> Iterator[tuple[Iterable[_Window], list[Cut]]]:
+    """All windows, in batches, each with about `limit` bytes or less of boxes to gather first.
+
+    Files that share gathered tensors are written side by side, a round at a time. `any_page` says
+    whether a window may start at any page, which the parts of an object cannot. The other windows
+    come last, since the heaps of their threads would stay resident beside a full batch.
+    """
+    plain, queue, count = [], [], 0
+    for file in files:
+        own = [entry for entry in file.entries if entry.tensor in rounds] if rounds else []
+        if not own:
+            plain.append(file)
+            continue
+        pairs = itertools.pairwise(own if any_page else ())
+        ends = (
+            a.stored.offset + a.stored.size
+            for a, b in pairs
+            if rounds[a.tensor] != rounds[b.tensor]
+        )
+        for window in _windows(file, (end + -end % mmap.PAGESIZE for end in ends)):
+            cuts, nbytes = _gathered_in(window, rounds)
+            place = (rounds[cuts[0].tensor], cuts[0].box.start) if cuts else (math.inf, ())
+            queue.append(((count // _MOST_SIDE_BY_SIDE, *place), window, cuts, nbytes))
+        count += 1
+    queue.sort(key=lambda item: item[0])
+    for _, items in itertools.groupby(queue, lambda item: item[0][1]):
+        windows: list[_Window] = []
+        wanted: list[Cut] = []
+        held = 0
+        for _, window, cuts, nbytes in items:
+            if held >= limit + _OVERHANG_BYTES:
+                yield windows, wanted
+                windows, wanted, held = [], [], 0
+            windows.append(window)
+            wanted += cuts
+            held += nbytes
+        yield windows, wanted
+    yield (window for file in plain for window in _windows(file)), []
+
+
+def _gathered_in(window: _Window, rounds: Mapping[int, int]) -> tuple[list[Cut], int]:
+    """The boxes of gathered tensors that the encoders will read for a window, and their bytes."""
+    _, start, stop, entries = window
+    cuts, nbytes = [], 0
+    for entry in entries:
+        if entry.tensor in rounds:
+            piece = entry.stored
+            low, high = max(start - piece.offset, 0), min(stop - piece.offset, piece.size)
+            width = piece.size // piece.box.size
+            runs = geometry.runs(piece.box, low // width, high // width)
+            cuts += [Cut(entry.tensor, run) for run in runs]
+            nbytes += high - low
+    return cuts, nbytes
+
+
+class _Writer:
+    def __init__(
+        self,
+        staging: Staging,
+        sources: Mapping[int, Source] | Sequence[Source],
+        files: Sequence[_File],
+        settings: Settings,
+    ) -> None:
+        self.unfinished: list[_File] = []
+        self._staging = staging
+        self._crowd = CrowdLock()
+        self._sources = sources
+        self._meter = Meter(settings.progress, sum(file.size for file in files))
+        self._lock = threading.Lock()
+        self._pieces_left = collections.Counter(
+            entry.tensor for file in files for entry in file.entries if entry.stored.size
+        )
+
+    def write(self, window: _Window, scratch: Scratch) -> None:
+        file, start, stop, entries = window
+        with file.lock:
+            handle = file.handle = file.handle or self._staging.create(file.shard, file.size)
+        buffer = scratch.take(stop - start)
+        # Sources that are not views may wait for a device or a server, which threads can share.
+        with self._crowd.guard(sum(self._sources[entry.tensor].is_view for entry in entries)):
+            for entry in entries:
+                self._fill(entry, file, buffer, start)
+        handle.write(start, buffer)
+        with file.lock:
+            file.windows_left -= 1
+            last = not file.windows_left
+        if last:
+            with self._lock:
+                late = handle.finishes_late and len(self.unfinished) < _MOST_UNFINISHED
+                if late:
+                    self.unfinished.append(file)
+            if not late:
+                file.finish()
+        self._meter.add(buffer.size)
+
+    def _fill(self, entry: _Entry, file: _File, buffer: Bytes, start: int) -> None:
+        stored, source = entry.stored, self._sources[entry.tensor]
+        with file.lock:
+            encoder = entry.encoder = entry.encoder or encoder_for(source, stored.box)
+        low, high = max(stored.offset, start), min(stored.offset + stored.size, start + buffer.size)
+        encoder.fill(buffer[low - start : high - start], low - stored.offset)
+        # Summing the copy, not the source, keeps the file sound if the source is being changed.
+        low = max(low, stored.offset + encoder.head_bytes)
+        while low < high:
+            stop = min(low - low % BLOCK_BYTES + BLOCK_BYTES, high)
+            entry.sums.append((low, stop - low, checksums.crc(buffer[low - start : stop - start])))
+            low = stop
+        with self._lock:
+            entry.windows_left -= 1
+            if entry.windows_left:
+                return
+            self._pieces_left[entry.tensor] -= 1
+            if not self._pieces_left[entry.tensor]:
+                source.release()
+        _seal(entry, encoder)
+
+
+def _seal(entry: _Entry, encoder: Encoder) -> None:
+    """Joins an entry's checksums once all its bytes are in."""
+    crc, running = encoder.head_crc, []
+    for number, (offset, length, part) in enumerate(sorted(entry.sums)):
+        if number and not offset % BLOCK_BYTES:
+            running.append(crc)
+        crc = checksums.join(crc, part, length)
+    entry.stored.crc = crc
+    if running and not encoder.head_bytes:
+        entry.stored.block_bytes = BLOCK_BYTES
+        entry.stored.block_crcs = struct.pack(f"<{len(running)}I", *running)
+    entry.encoder, entry.sums = None, []

@@ -1,0 +1,115 @@
+"""The atomic commit on a local file system. docs/guarantees.md explains the steps."""
+
+from __future__ import annotations
+
+import os
+
+from absl import logging
+
+from checkpoint_io.bundle import entries
+from checkpoint_io.errors import FormatError
+from checkpoint_io.storage.base import Folders, IndexFor, ShardFile, Staging, Transaction
+from checkpoint_io.storage.local.files import LocalFile, make_folders, sync_folder, write_new
+from checkpoint_io.storage.local.workspace import Workspace
+
+
+class LocalStaging(Staging):
+    """Data files in a workspace, named by their numbers."""
+
+    def __init__(self, workspace: str, durable: bool) -> None:
+        self.workspace = workspace
+        self._durable = durable
+
+    def create(self, shard: int, size: int) -> ShardFile:
+        return LocalFile(self._staged(shard), size, self._durable)
+
+    def adopt(self, shard: int, path: str) -> None:
+        """Takes a file that someone else has written in the workspace."""
+        if self._durable:
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+        os.replace(path, self._staged(shard))
+
+    def _staged(self, shard: int) -> str:
+        return os.path.join(self.workspace, str(shard))
+
+
+class LocalTransaction(LocalStaging, Transaction):
+    """Writes into a workspace, then switches the prefix over with one rename of the index."""
+
+    def __init__(self, files: Folders, prefix: str, num_shards: int, durable: bool) -> None:
+        self._files = files
+        self._prefix = prefix
+        self._count = num_shards
+        folder = os.path.dirname(prefix)
+        make_folders(folder, durable)
+        self._workspace = Workspace(files, folder, durable)
+        super().__init__(self._workspace.path, durable)
+        self._workspace.open()
+
+    @property
+    def token(self) -> str:
+        return os.path.basename(self.workspace)
+
+    def commit(self, index_for: IndexFor) -> None:
+        with self._workspace.exclusive():
+            self._workspace.journal(os.path.basename(self._prefix))
+            if not self._names_in_use():
+                self._move_shards(self._count)
+                self._publish(index_for, self._count)
+                return
+            # The old files keep their names for now, and the new stand beside them.
+            linked = self._link_shards(self._count + 1)
+            self._publish(index_for, self._count + 1)
+            if linked:
+                self._take_usual_names(index_for)
+
+    def close(self) -> None:
+        self._workspace.close()
+
+    def _names_in_use(self) -> bool:
+        try:
+            return self._files.header(self._prefix).num_shards == self._count
+        except FileNotFoundError:
+            return False
+        except FormatError:  # It may be from a later release, so treat its files as live.
+            return os.path.exists(entries.data_path(self._prefix, 0, self._count))
+
+    def _move_shards(self, count: int) -> None:
+        for shard in range(self._count):
+            os.replace(self._staged(shard), entries.data_path(self._prefix, shard, count))
+
+    def _link_shards(self, count: int) -> bool:
+        """Moves the shards to their names under `count`, and keeps a second link if it can."""
+        self._move_shards(count)
+        try:
+            for shard in range(self._count):
+                os.link(entries.data_path(self._prefix, shard, count), self._staged(shard))
+        except OSError as error:
+            logging.info(
+                "No hard links (%r): %r is named for %d shards.", error, self._prefix, count
+            )
+            return False
+        return True
+
+    def _take_usual_names(self, index_for: IndexFor) -> None:
+        try:
+            self._move_shards(self._count)
+            self._publish(index_for, self._count)
+        except OSError as error:
+            logging.warning("%r is saved, perhaps under other file names: %r", self._prefix, error)
+
+    def _publish(self, index_for: IndexFor, count: int) -> None:
+        index = os.path.join(self._workspace.path, f"index-{count}")
+        write_new(index, index_for(count), self._durable)
+        self._sync()
+        os.replace(index, entries.index_path(self._prefix))
+        try:
+            self._sync()
+        except OSError as error:
+            problem = f"the new checkpoint is in place but may not be on disk ({error.strerror})"
+            raise OSError(error.errno, problem) from error
+
+    def _sync(self) -> None:
+        if self._durable:
+            sync_folder(self._workspace.folder)

@@ -1,0 +1,94 @@
+"""Local and mounted file systems."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from checkpoint_io.bundle import entries
+from checkpoint_io.runtime.tasks import shielded
+from checkpoint_io.storage.base import Staging, Stamp, Storage, Transaction
+from checkpoint_io.storage.local import page_cache
+from checkpoint_io.storage.local.commit import LocalStaging, LocalTransaction
+from checkpoint_io.storage.local.files import make_folders, sync_folder, write_new
+from checkpoint_io.storage.local.workspace import Workspace
+
+
+class LocalStorage(Storage):
+    """Files by absolute path. No file stays open between calls."""
+
+    read_threads = min(max(os.cpu_count() or 1, 4), 16)
+    write_threads = 8
+    read_bytes = 4 << 20  # Still in the processor's cache when it is checksummed.
+    gap_bytes = 4096
+    verify_first = True
+
+    def window_bytes(self, file_size: int, budget: int) -> int:
+        return 4 << 20
+
+    def size(self, path: str) -> int:
+        return os.stat(path).st_size
+
+    def stamp(self, path: str) -> Stamp:
+        status = os.stat(path)
+        return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns))
+
+    def read_into(self, path: str, offset: int, buffers: Sequence[Any]) -> None:
+        views = [memoryview(buffer) for buffer in buffers]
+        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+            page_cache.prefetch(file.fileno(), offset, sum(map(len, views)))
+            file.seek(offset)
+            for view in views:
+                while len(view):
+                    count = file.readinto(view)
+                    if not count:
+                        raise EOFError(path)
+                    view = view[count:]
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(folder)
+        except FileNotFoundError:
+            return []
+
+    def begin(self, prefix: str, num_shards: int, durable: bool) -> Transaction:
+        return LocalTransaction(self, prefix, num_shards, durable)
+
+    def join(self, prefix: str, token: str, durable: bool) -> Staging:
+        workspace = os.path.join(os.path.dirname(prefix), os.path.basename(token))
+        os.stat(workspace)
+        return LocalStaging(workspace, durable)
+
+    @shielded
+    def replace(self, path: str, data: bytes, durable: bool) -> None:
+        with self._workspace(path, durable) as workspace:
+            draft = os.path.join(workspace.path, "file")
+            write_new(draft, data, durable)
+            os.replace(draft, path)
+            if durable:
+                sync_folder(workspace.folder)
+
+    @shielded
+    def delete(self, prefix: str) -> None:
+        # Closing the workspace removes the data files; if we die first, the next save does.
+        with self._workspace(prefix, durable=False) as workspace, workspace.exclusive():
+            workspace.journal(os.path.basename(prefix))
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(entries.index_path(prefix))
+
+    @contextlib.contextmanager
+    def _workspace(self, path: str, durable: bool) -> Iterator[Workspace]:
+        make_folders(os.path.dirname(path), durable)
+        workspace = Workspace(self, os.path.dirname(path), durable)
+        workspace.open()
+        try:
+            yield workspace
+        finally:
+            workspace.close()
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would otherwise wait for a writer. A file reads as usual."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))

@@ -1,0 +1,1 @@
+"""Strategies, parameter servers, DTensor and XLA."""

@@ -1,0 +1,118 @@
+"""Finds the other workers of a `tf.distribute` or DTensor cluster, and each one's share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from checkpoint_io.cluster import shares
+from checkpoint_io.cluster.team import Board, Team
+from checkpoint_io.errors import CheckpointError
+from checkpoint_io.runtime.parallel import within
+from checkpoint_io.save.job import Share
+from checkpoint_io.tf.graph import capture
+from checkpoint_io.tf.graph.object_graph import Item
+from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.private.holdings import Holding
+from checkpoint_io.transfer.sources import Source
+from sharding_policies import ShardingPolicy
+from sharding_policies.tensors import TensorInfo
+
+# All workers make the same calls in the same order, so a call's number names it everywhere.
+_calls = itertools.count()
+
+
+class _CoordinationBoard(Board):
+    """TensorFlow's coordination service. Its calls are not collective ops, so any thread may."""
+
+    def __init__(self, names: Sequence[str], timeout: float) -> None:
+        self.names, self.rank = names, names.index(internals.local_task())
+        self._timeout = timeout
+        self._number = next(_calls)
+
+    def put(self, key: str, value: str) -> bool:
+        try:
+            self._request(0, internals.context().set_config_key_value, self._key(key), value)
+        except tf.errors.AlreadyExistsError:
+            return False
+        return True
+
+    def get(self, key: str, seconds: float) -> str | None:
+        fetch, wait_ms = internals.context().get_config_key_value, max(int(seconds * 1000), 1)
+        try:
+            return str(self._request(seconds, fetch, self._key(key), wait_ms))
+        except tf.errors.DeadlineExceededError:
+            return None
+
+    def forget_earlier(self) -> None:
+        self._request(
+            0, internals.context().delete_config_key_value, f"shardwright/{self._number - 1}"
+        )
+
+    def _key(self, key: str) -> str:
+        return f"shardwright/{self._number}/{key}"
+
+    def _request(self, seconds: float, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return within(seconds + self._timeout, lambda: call(*arguments))
+        except (tf.errors.AlreadyExistsError, tf.errors.DeadlineExceededError):
+            raise
+        except TimeoutError:
+            raise ConnectionError(f"no answer in {self._timeout:g} s") from None
+        except tf.errors.OpError as error:
+            raise ConnectionError(error.message.partition("\n")[0]) from None
+
+
+def _is_replicated(item: Item) -> bool:
+    return isinstance(item.value, Holding) and item.value.on_every_worker
+
+
+def _spans_clients(item: Item) -> bool:
+    is_dvariable = isinstance(item.value, dtensor.DVariable)
+    return is_dvariable and item.value.layout.mesh.num_local_devices() < item.value.layout.mesh.size
+
+
+def in_cluster() -> bool:
+    """Whether this process is one of several that run the same program."""
+    return len(internals.cluster_tasks()) > 1
+
+
+def are_shared(items: Sequence[Item]) -> bool:
+    """Whether other workers hold some of these items, and so save and restore along."""
+    return in_cluster() and any(_is_replicated(item) or _spans_clients(item) for item in items)
+
+
+def new_team(timeout: float) -> Team:
+    """The team for the next collective call."""
+    if internals.context().coordination_service is None:
+        raise CheckpointError(
+            "Saving from several workers needs TensorFlow's coordination service."
+        )
+    return Team(_CoordinationBoard(internals.cluster_tasks(), timeout), timeout)
+
+
+def take_share(team: Team, items: Sequence[Item], policy: Any, extra: Sequence[Source]) -> Share:
+    """Snapshots and plans this worker's part.
+
+    Mirrored variables are divided, each DTensor block goes to the first client that holds it, and
+    the leader writes all else. Every worker reads all, since a read may be a collective op.
+    """
+    stock_compatible = policy.stock_compatible if isinstance(policy, ShardingPolicy) else True
+    groups: list[list[Item]] = [[], [], []]
+    for item in items:
+        divisible = _is_replicated(item) and item.value.dtype != tf.string
+        groups[0 if divisible else 1 if _spans_clients(item) else 2].append(item)
+    replicated, blocks, rest = (
+        list(capture.sources_of(group, stock_compatible)) for group in groups
+    )
+    own = [*shares.share_of(replicated, team.rank, team.size, stock_compatible), *blocks]
+    snapshot = capture.plan_sources([*own, *rest, *extra] if team.leads else own, policy)
+    common = [source.info for source in replicated]
+    common += [
+        TensorInfo(item.key, item.value.dtype, item.value.shape, nbytes=0) for item in groups[1]
+    ]
+    return Share(snapshot.layout, snapshot.sources, shares.fingerprint(common))

@@ -1,0 +1,1 @@
+"""Object graphs: capturing them, and matching them to a checkpoint."""

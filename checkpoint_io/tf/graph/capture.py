@@ -1,0 +1,206 @@
+"""Takes a consistent snapshot of an object graph, and plans its files."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.experimental import dtensor
+
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.tf.distribute.dtensors import dtensor_sources
+from checkpoint_io.tf.graph import keras_state
+from checkpoint_io.tf.graph.object_graph import Item, ObjectGraph
+from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.private.holdings import Holding, read_together
+from checkpoint_io.tf.variables import tensors
+from checkpoint_io.tf.variables.sources import tensor_source
+from checkpoint_io.transfer.blocks import block_sources
+from checkpoint_io.transfer.sources import ArraySource, Source, array_source
+from sharding_policies import ShardingPolicy
+from sharding_policies.slice_spec import format_spec
+from sharding_policies.tensors import TensorInfo, with_details
+from sharding_policies.tf.adapter import is_dtensor, task_of
+from sharding_policies.tf.stock_callback import CheckedCallback
+from sharding_policies.validation import Cut, Layout, lay_out
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    """Values as they were at one moment, and the files that they go into."""
+
+    layout: Layout
+    sources: Sequence[Source]
+
+
+def items_of(graph: ObjectGraph) -> list[Item]:
+    """All that a checkpoint of the graph holds, apart from what registered savers write."""
+    keras_state.add_missed(graph)
+    with tf.device(tensors.host_device()):
+        encoded = tf.constant(graph.proto.SerializeToString())
+    return [*graph.items, Item(OBJECT_GRAPH_KEY, "", encoded, None)]
+
+
+def detached(items: Sequence[Item]) -> list[Item]:
+    """The items, with a copy of each value that could change before it is written.
+
+    An update leaves a listed variable's old buffer alone. Of other state nothing is known: a dense
+    lookup table exports its live buckets, and a trackable may hand over its own NumPy array.
+    """
+    return [item._replace(value=_detached(item.value)) for item in items]
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Holding | dtensor.DVariable):
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    tensor, device = _read(value)
+    if tensor is None or is_dtensor(tensor) or tensor.dtype in (tf.variant, tf.resource):
+        return tensor  # A variant is turned into bytes as it is captured.
+    return _Copy(tensors.copy_of(tensor), device)
+
+
+class _Copy(NamedTuple):
+    tensor: Any
+    device: str  # Of the original.
+
+
+def take_snapshot(items: Sequence[Item], policy: Any, extra: Sequence[Source] = ()) -> Snapshot:
+    """Reads every item and plans the files.
+
+    A read shares the variable's buffer, and the next update copies first, so this copies nothing.
+    """
+    if isinstance(policy, ShardingPolicy):
+        return plan_sources([*sources_of(items, policy.stock_compatible), *extra], policy)
+    return _through_callback(items, CheckedCallback(policy), extra)
+
+
+def plan_sources(sources: Sequence[Source], policy: Any) -> Snapshot:
+    """Plans the files of values that have been read already."""
+    if isinstance(policy, ShardingPolicy):
+        return Snapshot(lay_out(policy, [source.info for source in sources]), sources)
+    items = []
+    for source in sources:  # A stock callback needs tensors, and so a copy of each.
+        info = source.info
+        with tf.device(tensors.host_device()):
+            tensor = tensors.to_tensor(source.read(info.box), tf.as_dtype(info.dtype))
+        items.append(Item(info.key, format_spec(info.shape, info.box), tensor, None))
+    return _through_callback(items, CheckedCallback(policy), ())
+
+
+def sources_of(items: Sequence[Item], stock_compatible: bool) -> Iterator[Source]:
+    """The sources that hold the items' present values."""
+    task = internals.local_task()
+    common = _common_sources(items, task)
+    for _, group in itertools.groupby(items, key=lambda item: item.key):
+        parts = list(group)
+        found = [
+            source
+            for item in parts
+            for source in common.get(id(item)) or _item_sources(item, task, stock_compatible)
+        ]
+        sharding = parts[0].value.sharding if isinstance(parts[0].value, Holding) else None
+        yield from found if sharding is None else block_sources(found, sharding, stock_compatible)
+
+
+def _common_sources(items: Sequence[Item], task: str) -> dict[int, Sequence[Source]]:
+    """The short way for whole floating-point variables in host memory, by their item's id."""
+    common = [
+        item
+        for item in items
+        if isinstance(item.value, Holding)
+        and not item.spec
+        and item.value.dtype.is_floating
+        and tensors.on_host(item.value.device, task)
+    ]
+    sources: dict[int, Sequence[Source]] = {}
+    for item, tensor in zip(common, read_together([item.value for item in common]), strict=True):
+        if tensor is not None:
+            array, held = tensors.to_array(tensor), item.value
+            info = TensorInfo(item.key, held.dtype.name, array.shape, None, held.device, task)
+            sources[id(item)] = [ArraySource(info, array)]
+    return sources
+
+
+def _item_sources(item: Item, task: str, stock_compatible: bool) -> Sequence[Source]:
+    if isinstance(item.value, np.ndarray):
+        source = array_source(item.key, item.value, snapshot=False)
+        source.info = with_details(source.info, task=task, device=tensors.host_device())
+        return [source]
+    if isinstance(item.value, dtensor.DVariable):
+        return dtensor_sources(item.key, item.value, stock_compatible)
+    tensor, device = _read(item.value)
+    if tensor is None:
+        return []
+    return _sources(item.key, item.spec, tensor, device, task, stock_compatible)
+
+
+def _sources(
+    key: str, spec: str, tensor: Any, device: str, task: str, stock_compatible: bool
+) -> Sequence[Source]:
+    if is_dtensor(tensor):
+        return dtensor_sources(key, tensor, stock_compatible)
+    source = tensor_source(key, spec, tensor, device, task)
+    return [source] if source else []
+
+
+def _read(value: Any) -> tuple[Any, str]:
+    """An item's tensor (None if it is not initialized) and its device."""
+    if isinstance(value, Holding):
+        return value.read(), value.device
+    if isinstance(value, _Copy):
+        return value
+    if isinstance(value, internals.SaveSpec):
+        with tf.device(value.device):
+            value = value.tensor
+    if isinstance(value, np.ndarray):
+        with tf.device(tensors.host_device()):
+            value = tf.convert_to_tensor(value)
+    tensor = None if value is None else tf.convert_to_tensor(value)
+    return tensor, "" if tensor is None else tensor.device
+
+
+def _through_callback(items: Sequence[Item], callback: Any, extra: Sequence[Source]) -> Snapshot:
+    """Runs a stock callback, and saves the very tensors that it returns, as stock does."""
+    by_task: dict[str, list[Any]] = {}
+    local_task = internals.local_task()
+    for item in items:
+        tensor, device = _read(item.value)
+        if tensor is not None:
+            task = local_task if is_dtensor(tensor) else task_of(device)
+            by_task.setdefault(task, []).append(_shardable(item, tensor, device))
+    shards: list[list[Source]] = []
+    for task, shardables in by_task.items():
+        for shard in callback(shardables):
+            shards.append([])
+            for key, slices in shard.items():
+                for spec, tensor in slices.items():
+                    if tensor is not None:
+                        device = f"{task}/device:CPU:0"
+                        value = tf.convert_to_tensor(tensor)
+                        shards[-1] += _sources(key, spec or "", value, device, local_task, True)
+    sources: list[Source] = []
+    cuts = []
+    for members in filter(None, [*shards, list(extra)]):
+        cuts.append([Cut(len(sources) + i, source.info.box) for i, source in enumerate(members)])
+        sources += members
+    return Snapshot(Layout(callback.description, [s.info for s in sources], cuts), sources)
+
+
+def _shardable(item: Item, tensor: Any, device: str) -> Any:
+    return tf.train.experimental.ShardableTensor(
+        _tensor_save_spec=internals.SaveSpec(tensor, item.spec, item.key, device=device),
+        tensor=tensor,
+        dtype=tensor.dtype,
+        device=internals.device_spec(device),
+        name=item.key,
+        shape=tensor.shape,
+        slice_spec=item.spec,
+        checkpoint_key=item.key,
+        trackable=item.owner,
+    )

@@ -1,0 +1,123 @@
+"""Turns what TensorFlow's object matching found into targets, checking dtypes and shapes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+from numpy.typing import NDArray
+from tensorflow.experimental import dtensor
+
+from checkpoint_io.keras.private.layers import is_keras_variable
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.tf.distribute.dtensors import DVariableTarget
+from checkpoint_io.tf.distribute.servers import ServerTarget, is_remote
+from checkpoint_io.tf.private import holdings, internals
+from checkpoint_io.tf.private.holdings import Holding
+from checkpoint_io.tf.variables import tensors
+from checkpoint_io.tf.variables.targets import Handed, variable_target
+from checkpoint_io.transfer.targets import Match, Target
+from sharding_policies import dtypes
+from sharding_policies.geometry import Box
+from sharding_policies.slice_spec import parse_spec
+
+
+class Claims:
+    """Makes targets. A mismatch is left with the matcher, which reports them all together."""
+
+    def __init__(
+        self, matcher: Matcher, aliases: Mapping[str, str], servers_read: bool, in_place: bool
+    ) -> None:
+        self._in_place = in_place
+        self._servers_read = servers_read
+        self._local_task = internals.local_task()
+        self._matcher = matcher
+        self._aliases = aliases
+
+    def match(self, key: str, dtype: Any, shape: Any, spec: str = "") -> tuple[Match, Box] | None:
+        """Matches a key to a target with a TensorFlow dtype and shape, or None for any."""
+        box = None
+        dims: tuple[Any, ...] | None
+        if spec:
+            dims, box = parse_spec(spec)
+        else:
+            dims = None if shape is None else _dims(shape)
+        match = self._matcher.match(
+            key,
+            None if dtype is None else dtypes.BY_CODE[dtype.base_dtype.as_datatype_enum],
+            dims,
+            has_values=True,
+            alias=self._aliases.get(key),
+        )
+        return None if match is None else (match, box or match.box)
+
+    def of(self, key: str, claimed: Any) -> Iterator[Target]:
+        """The targets for a holding, any kind of variable, or one or more `SaveableObject`s."""
+        if isinstance(claimed, Holding):
+            if found := self.match(key, claimed.dtype, claimed.shape, claimed.spec):
+                yield self._of_holding(claimed, *found)
+        elif type(claimed) is dtensor.DVariable:
+            dtype = tf.bfloat16 if claimed.save_as_bf16 else claimed.dtype
+            if found := self.match(key, dtype, claimed.shape):
+                yield DVariableTarget(found[0], claimed)
+        elif isinstance(claimed, tf.__internal__.tracking.Trackable):
+            for part in holdings.parts_of(claimed, key):
+                yield from self.of(key, part)
+        else:
+            for saveable in internals.saveable_objects_for_op(claimed, key):
+                held = holdings.of_saveable(saveable)
+                if held is None:
+                    yield from self._of_saveable(saveable)
+                else:
+                    name = saveable.specs[0].name
+                    yield from self.of(name if isinstance(name, str) else saveable.name, held)
+
+    def _of_holding(self, holding: Holding, match: Match, box: Box) -> Target:
+        if self._servers_read and is_remote(holding.device, self._local_task):
+            kinds = (match.dtype.name, match.stored.dtype.name)
+            if not box.shape or (
+                box.size and all(tensors.can_slice(k, len(box.shape)) for k in kinds)
+            ):
+                return ServerTarget(holding, match, box, self._in_place)
+        return variable_target(holding, match, box, self._in_place)
+
+    def of_python_state(self, key: str, state: Any) -> Iterator[Target]:
+        """The target for a `PythonState`."""
+        if found := self.match(key, tf.string, ()):
+            yield Handed([found], lambda values: state.deserialize(values[0].item()))
+
+    def _of_saveable(self, saveable: Any) -> Iterator[Target]:
+        shape = _shape_of(saveable)
+        parts = [self.match(s.name, s.dtype, shape, s.slice_spec.strip()) for s in saveable.specs]
+        found = [part for part in parts if part]
+        if len(found) == len(parts):
+            yield Handed(found, functools.partial(_restore, saveable), saveable.specs)
+        elif found:
+            self._matcher.refuse(found[0][0].key, "its object takes all of its tensors or none")
+
+
+def _dims(shape: Any) -> tuple[Any, ...] | None:
+    shape = shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
+def _shape_of(saveable: Any) -> Any | None:
+    """The shape that a saveable needs, if it is known to restore a variable as it is."""
+    for name in ("_sync_on_read_variable", "_distributed_variable", "_mirrored_variable"):
+        if hasattr(saveable, name):
+            return getattr(saveable, name).shape
+    owner: Any = getattr(saveable, "_trackable", None)
+    if isinstance(owner, tf.Variable) or is_keras_variable(owner):
+        # Restore code from elsewhere may expect any shape, such as that of packed values.
+        home = getattr(owner._restore_from_tensors, "__module__", "")
+        return owner.shape if home.startswith(("tensorflow.", "keras.")) else None
+    return saveable._var_shape if type(saveable) is internals.ResourceVariableSaveable else None
+
+
+def _restore(saveable: Any, values: Sequence[NDArray[Any]]) -> None:
+    with tf.device(tensors.host_device()):
+        pairs = zip(values, saveable.specs, strict=True)
+        restored = [tensors.to_tensor(array, spec.dtype.base_dtype) for array, spec in pairs]
+    saveable.restore(restored, restored_shapes=None)

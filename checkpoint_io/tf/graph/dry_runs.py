@@ -1,0 +1,40 @@
+"""Dry runs on checkpoint objects."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+from absl import logging
+
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.report import RestoreReport
+from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.tf.graph import capture
+from checkpoint_io.tf.graph.object_graph import walk
+from checkpoint_io.tf.graph.restorer import GraphLoader
+from checkpoint_io.tf.options import CheckpointOptions, require_callback
+from sharding_policies import Plan
+
+
+def plan_graph(checkpoint: Any, policy: Any) -> Plan:
+    """The plan that the checkpoint's `write` would follow now."""
+    with tf.device(None):
+        graph = walk(checkpoint._saver._graph_view)
+        for name in graph.registered:
+            logging.warning("The plan leaves out what the registered saver %s writes.", name)
+        snapshot = capture.take_snapshot(capture.items_of(graph), require_callback(policy))
+    return snapshot.layout.to_plan()
+
+
+def report_graph(
+    checkpoint: Any, reader: BundleReader, rules: RestoreRules | None
+) -> RestoreReport:
+    """What the checkpoint's `read` would do to the objects that exist now."""
+    loader = GraphLoader(reader, CheckpointOptions(rules=rules), dry_run=True)
+    with tf.device(None):
+        status = loader.gather(checkpoint._saver._graph_view)
+    try:
+        return status.report
+    finally:
+        status._checkpoint.withdraw()

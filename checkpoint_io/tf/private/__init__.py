@@ -1,0 +1,1 @@
+"""Every use of a private TensorFlow name. TensorFlow has no public restore hook."""

@@ -1,0 +1,195 @@
+"""The hooks through which TensorFlow's object matching hands its finds to our loader."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from checkpoint_io.bundle.entries import StoredTensor
+from checkpoint_io.keras.private.layers import is_layer, is_uninitialized, when_initialized
+from checkpoint_io.tf.graph.object_graph import VALUE
+from checkpoint_io.tf.private import holdings, internals
+
+
+class Loader(Protocol):
+    """What the hooks call."""
+
+    has_rules: bool
+    dry_run: bool
+
+    def restore(
+        self, saveables: Mapping[str, Any], python_states: Sequence[Any], savers: Mapping[str, Any]
+    ) -> None:
+        """Restores objects that have been matched."""
+
+    def initial_value(self, key: str, spec: str, shape: Any) -> Any:
+        """The tensor that a variable is created from."""
+
+    def layer_state(self, position: Position, layer: Any) -> dict[str, Any]:
+        """The variables that a Keras 3 layer takes besides its children in the graph, by key."""
+
+    def offers(self, key: str) -> bool:
+        """Whether the rules let a key be restored."""
+
+
+class _Metadata:
+    """The part of TensorFlow's checkpoint reader that its coordinator asks for."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._tensors = tensors
+
+    def get_variable_to_dtype_map(self) -> dict[str, Any]:
+        used = {t.dtype.code for t in self._tensors.values()}
+        dtypes = {code: tf.as_dtype(code) for code in used}
+        return {key: dtypes[tensor.dtype.code] for key, tensor in self._tensors.items()}
+
+    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
+        return {key: list(tensor.shape) for key, tensor in self._tensors.items()}
+
+
+class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
+    """TensorFlow's record of one restore, which lives on for deferred restores."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        proto: Any,
+        tensors: Mapping[str, StoredTensor],
+        prefix: str,
+        view: Any,
+        options: Any,
+    ) -> None:
+        with tf.device("/device:CPU:0"):
+            prefix_tensor = tf.constant(prefix.encode(errors="surrogateescape"))
+        super().__init__(proto, prefix, prefix_tensor, _Metadata(tensors), {}, view, options, None)
+        self.loader = loader
+        self.slot_shapes: dict[int, Any] = {}  # The shape of each slot's own variable.
+
+    def restore_saveables(
+        self,
+        tensor_saveables: Mapping[str, Any],
+        python_positions: Sequence[Any],
+        registered_savers: Mapping[str, Any] | None = None,
+        reader: Any = None,
+    ) -> list[Any]:
+        self.loader.restore(tensor_saveables, python_positions, registered_savers or {})
+        return []
+
+    def follows_its_variable(self, slot: int) -> bool:
+        """Whether a slot was saved with the shape of its variable, and so is resized with it."""
+        own, other = (
+            [
+                self.shape_map.get(a.checkpoint_key)
+                for a in self.object_graph_proto.nodes[n].attributes
+            ]
+            for n in (slot, self._slot_owners[slot])
+        )
+        return own == other
+
+    @functools.cached_property
+    def _slot_owners(self) -> dict[int, int]:
+        slots = (slot for node in self.object_graph_proto.nodes for slot in node.slot_variables)
+        return {slot.slot_variable_node_id: slot.original_variable_node_id for slot in slots}
+
+    def withdraw(self) -> None:
+        """Takes back the deferred restores of a checkpoint that turned out to be unusable."""
+        self.expect_partial = True
+        for obj in list(self.object_by_proto_id.values()):
+            waiting = [*obj._deferred_dependencies.values()]
+            for by_variable in getattr(obj, "_deferred_slot_restorations", {}).values():
+                waiting += by_variable.values()
+            for positions in waiting:
+                positions[:] = [p for p in positions if p.checkpoint is not self]
+
+
+class Position(internals.CheckpointPosition):  # type: ignore[misc]
+    """A node of the stored object graph."""
+
+    __slots__ = ()
+
+    def create_child_position(self, node_id: int) -> Position:
+        return Position(self._checkpoint, node_id)
+
+    def gather_ops_or_named_saveables(self) -> Any:
+        attributes, obj = self.object_proto.attributes, self.trackable
+        if len(attributes) == 1 and attributes[0].name == VALUE:
+            key = attributes[0].checkpoint_key
+            if is_uninitialized(obj):
+                return (), self._keras_claims({key: obj}), (), {}
+            held = holdings.of_trackable(obj)
+            if held is not None and not internals.get_registered_saver_name(obj):
+                return (), {key: held}, (), {}
+        ops, saveables, python_states, savers = super().gather_ops_or_named_saveables()
+        if is_layer(obj):
+            state = self._checkpoint.loader.layer_state(self, obj)
+            saveables = {**saveables, **self._keras_claims(state)}
+        return ops, saveables, python_states, savers
+
+    def _keras_claims(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Claims for the Keras variables that have a buffer. The others follow when they do."""
+        claims = {}
+        for key, variable in variables.items():
+            if is_uninitialized(variable):
+                later = functools.partial(self._restore_late, key, variable)
+                when_initialized(variable, later)
+            else:
+                claims[key] = variable
+        return claims
+
+    def _restore_late(self, key: str, variable: Any) -> None:
+        with tf.init_scope():
+            self._checkpoint.loader.restore(self._keras_claims({key: variable}), (), {})
+
+    def is_simple_variable(self) -> bool:
+        """Whether the variable may be created from the stored value, skipping its initializer."""
+        loader = self._checkpoint.loader
+        if loader.dry_run or not super().is_simple_variable():
+            return False
+        if not loader.has_rules:
+            return True
+        # Rules need the target's shape and dtype, which only a slot has before it exists.
+        key = self.object_proto.attributes[0].checkpoint_key
+        return self._proto_id in self._checkpoint.slot_shapes and loader.offers(key)
+
+    def value_shape(self) -> Any:
+        like = self._checkpoint.slot_shapes.get(self._proto_id)
+        return super().value_shape() if like is None else like
+
+    def value_tensors(self, shape_and_slices: Mapping[str, str] | None = None) -> Any:
+        if getattr(self, "has_non_trivial_reshard_callback", bool)():
+            return super().value_tensors(shape_and_slices)  # TPU embeddings reshard themselves.
+        shape = self._checkpoint.slot_shapes.get(self._proto_id)
+        with tf.init_scope():
+            return {
+                attribute.name: self._checkpoint.loader.initial_value(
+                    attribute.checkpoint_key,
+                    (shape_and_slices or {}).get(attribute.name, ""),
+                    shape,
+                )
+                for attribute in self.object_proto.attributes
+            }
+
+    def create_slot_variable_position(
+        self, optimizer_object: Any, variable: Any, slot_variable_id: int, *args: Any
+    ) -> Any:
+        coordinator = self._checkpoint
+        if coordinator.loader.has_rules and coordinator.follows_its_variable(slot_variable_id):
+            coordinator.slot_shapes[slot_variable_id] = variable.shape
+        optimizer = _SlotMaker(optimizer_object)
+        return super().create_slot_variable_position(optimizer, variable, slot_variable_id, *args)
+
+
+class _SlotMaker:
+    """Stands in for an optimizer, because TensorFlow makes a slot's position of its own class."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def _create_or_restore_slot_variable(self, slot_variable_position: Any, **kwargs: Any) -> Any:
+        slot_variable_position.__class__ = Position
+        return self._optimizer._create_or_restore_slot_variable(
+            slot_variable_position=slot_variable_position, **kwargs
+        )

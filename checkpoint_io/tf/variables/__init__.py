@@ -1,0 +1,1 @@
+"""Tensors and variables as sources and targets, and making variables on devices."""

@@ -1,0 +1,73 @@
+"""Eager tensors as sources for the engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle import variants
+from checkpoint_io.tf.variables import tensors
+from checkpoint_io.transfer.sources import ArraySource, Source, objects
+from sharding_policies import dtypes
+from sharding_policies.errors import printable
+from sharding_policies.geometry import Box
+from sharding_policies.slice_spec import dashed_axes, parse_spec
+from sharding_policies.tensors import TensorInfo, storable, string_info
+from sharding_policies.tf.adapter import string_lengths, task_of, variant_elements
+
+
+class TensorSource(Source):
+    """A tensor that crosses to the host a box at a time: strings, or one on a device."""
+
+    def __init__(self, info: TensorInfo, tensor: Any) -> None:
+        self.info = info
+        self.tensor = tensor
+
+    def read(self, box: Box) -> NDArray[Any]:
+        return tensors.to_array(tensors.cut(self.tensor, self.info.box, box))
+
+    def read_joined(self, box: Box) -> bytes:
+        return tensors.join_strings(tensors.cut(self.tensor, self.info.box, box))
+
+    def release(self) -> None:
+        del self.tensor
+
+
+def tensor_source(key: str, spec: str, tensor: Any, device: str, local_task: str) -> Source | None:
+    """A source for a tensor at the place that `spec` gives; None for an empty partition."""
+    dtype, held = tensor.dtype.name, tuple(tensor._shape_tuple())
+    if dtype not in dtypes.BY_NAME:
+        raise TypeError(f"Cannot save {printable(key)}: a checkpoint cannot hold a {dtype}.")
+    shape, box = parse_spec(spec) if spec else (held, None)
+    if box is not None and box.shape != held:
+        raise ValueError(f"{printable(key)} has shape {held}, which its slice {spec!r} does not.")
+    where: dict[str, Any] = {"device": device, "task": task_of(device)}
+    array = None
+    if dtype == "string":
+        lengths = string_lengths(tensor)
+        info = string_info(key, shape, box, lengths, **where)
+    elif dtype == "variant":
+        array = objects(variant_elements(tensor), held)
+        info = TensorInfo(key, dtype, shape, box, nbytes=variants.encoded_size(array.flat), **where)
+    else:
+        info = TensorInfo(key, dtype, shape, box, **where)
+    if (kept := storable(info)) is None:
+        return None
+    is_local = task_of(tensor.device) == local_task
+    if array is None and (
+        not info.box.size
+        or (not tensors.can_slice(dtype, len(held)) and (is_local or held))
+        or (dtype != "string" and tensors.on_host(tensor.backing_device, local_task))
+    ):
+        array = tensors.to_array(tensor)
+    source: Source
+    if array is None:
+        source = TensorSource(kept, tensor)
+    else:
+        source = ArraySource(kept, array if kept is info else array.reshape(kept.shape))
+    if dtype == "string":
+        source.lengths = lengths.reshape(kept.box.shape)
+    if "-" in spec:
+        source.dashed = dashed_axes(spec)
+    return source

@@ -1,0 +1,273 @@
+"""TensorFlow variables and other objects as targets for the engine."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import logging
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle.strings import Packed
+from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.private.holdings import Holding
+from checkpoint_io.tf.variables import tensors
+from checkpoint_io.transfer.targets import Composite, InPlace, Match, Piecewise, Target, Whole
+from sharding_policies.geometry import Box
+
+# Below this, one assignment costs less than the ops that lend out a variable's memory.
+_SMALL_BYTES = 256 << 10
+_STRING_BYTES = 32
+# Stacked variables share one buffer until each is updated, so only tiny ones are stacked.
+_TINY_BYTES = 4096
+_STACK = 32
+_STACKABLE = frozenset(("float16", "bfloat16", "float32", "float64", "int32", "int64"))
+
+
+def variable_target(holding: Holding, match: Match, box: Box, in_place: bool = True) -> Target:
+    """The way into a variable that takes the least time and memory, or else a single step."""
+    width = match.dtype.itemsize
+    if (
+        box.size * width if width else box.size * _STRING_BYTES + match.stored.nbytes
+    ) < _SMALL_BYTES:
+        return _Assigned(holding, match, box)
+    if not in_place:
+        return _Swapped(holding, match, box)
+    on_host = tensors.on_host(holding.device, internals.local_task())
+    if width and on_host and len(holding.handles) == 1 and _can_write_in_place():
+        return _InPlace(holding, match, box)
+    if tensors.can_slice(match.dtype.name, len(box.shape)):
+        return _InPieces(holding, match, box)
+    return _Assigned(holding, match, box)
+
+
+def stack_tiny(targets: Sequence[Target]) -> list[Target]:
+    """Joins tiny variables of one dtype and shape: making a tensor costs as much as assigning."""
+    others: list[Target] = []
+    alike: dict[tuple[str, tuple[int, ...]], list[_Assigned]] = {}
+    for target in targets:
+        if isinstance(target, _Assigned) and target.is_tiny():
+            ((match, box),) = target.parts
+            alike.setdefault((match.dtype.name, box.shape), []).append(target)
+        else:
+            others.append(target)
+    stacked: list[Target] = []
+    for group in alike.values():
+        end = len(group) - len(group) % _STACK
+        stacked += [_Stacked(group[start : start + _STACK]) for start in range(0, end, _STACK)]
+        stacked += group[end:]
+    return stacked + others
+
+
+def scratch_holding(match: Match, box: Box, device: str, present: Any = None) -> Holding:
+    """A nameless variable on a device, to gather a tensor in. It starts empty, or as `present`."""
+    dtype, shape = tf.as_dtype(match.dtype.code), tf.TensorShape(box.shape)
+    with tf.device(device):
+        handle = internals.anonymous_handle(dtype, shape)
+    if present is not None:
+        internals.assign_variable_op(handle, present)
+    return Holding([handle], handle.device, dtype, shape)
+
+
+class Handed(Whole):
+    """Anything else: its values go to a function, as arrays."""
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[Match, Box]],
+        accept: Callable[[Sequence[NDArray[Any]]], object],
+        specs: Sequence[Any] = (),
+    ) -> None:
+        self.parts = parts
+        self._accept = accept
+        self._specs = specs  # The `SaveSpec` of each part, if there are any.
+
+    def present(self, part: int) -> NDArray[Any] | None:
+        value = self._specs[part].tensor if self._specs else None
+        return None if value is None else np.asarray(tf.convert_to_tensor(value))
+
+    def take(self, values: Sequence[NDArray[Any]]) -> None:
+        self._accept(values)
+
+
+class _Variable(Target):
+    def __init__(self, holding: Holding, match: Match, box: Box) -> None:
+        self.parts = [(match, box)]
+        self._holding = holding
+        self._box = box
+
+    def _is_ready(self, handle: Any) -> bool:
+        """Whether the variable has a buffer of the right shape."""
+        return bool(internals.var_is_initialized_op(handle)) and (
+            self._holding.shape.is_fully_defined()
+            or tuple(tf.raw_ops.VariableShape(input=handle, out_type=tf.int64)) == self._box.shape
+        )
+
+
+class _Assigned(_Variable, Whole):
+    def present(self, part: int) -> NDArray[Any] | None:
+        value = self._holding.read()
+        return None if value is None else tensors.to_array(value)
+
+    def take(self, values: Sequence[NDArray[Any]]) -> None:
+        self.assign(tensors.to_tensor(values[0], self._holding.dtype))
+
+    def assign(self, tensor: Any) -> None:
+        for handle in self._holding.handles:
+            internals.assign_variable_op(handle, tensor)
+
+    def is_tiny(self) -> bool:
+        dtype = self.parts[0][0].dtype
+        return dtype.name in _STACKABLE and self._box.size * dtype.itemsize <= _TINY_BYTES
+
+
+class _Stacked(Whole):
+    def __init__(self, members: Sequence[_Assigned]) -> None:
+        self.parts = [member.parts[0] for member in members]
+        self._members = members
+
+    def present(self, part: int) -> NDArray[Any] | None:
+        return self._members[part].present(0)
+
+    def take(self, values: Sequence[NDArray[Any]]) -> None:
+        with tf.device(tensors.host_device()):
+            stack = tensors.to_tensor(np.array(values), tf.as_dtype(self.parts[0][0].dtype.code))
+            rows = tf.raw_ops.Unpack(value=stack, num=len(values))
+        for member, row in zip(self._members, rows, strict=True):
+            member.assign(row)
+
+
+class _Swapped(_Variable, Composite):
+    """Fills a new buffer, which then replaces the variable's own."""
+
+    def open(self) -> Sequence[Target]:
+        ((match, box),) = self.parts
+        self._draft = draft_of(self._holding, match, box)
+        return [variable_target(self._draft, match, box)]
+
+    def close(self) -> None:
+        hand_over(self._draft.read(), self._holding.handles)
+        del self._draft
+
+
+def draft_of(holding: Holding, match: Match, box: Box) -> Holding:
+    """A nameless variable beside another, with its present values if some of them are to stay."""
+    keeps = match.keeps and match.stored_part(box) != box
+    return scratch_holding(match, box, holding.device, holding.read() if keeps else None)
+
+
+def hand_over(tensor: Any, handles: Sequence[Any]) -> None:
+    """Makes a tensor's buffer the variables' own, in one step each."""
+    for handle in handles:
+        internals.disable_copy_on_read(handle)  # After a sparse read, assigning would copy.
+        internals.assign_variable_op(handle, tensor)
+
+
+class _InPlace(_Variable, InPlace):
+    def memory(self) -> NDArray[Any]:
+        (handle,), dtype, ((match, box),) = self._holding.handles, self._holding.dtype, self.parts
+        ready = self._is_ready(handle)
+        if ready and tensors.can_slice(dtype.name, len(box.shape)):
+            self._lent = _own_buffer(handle, dtype, len(box.shape))
+            return internals.host_view(self._lent)
+        # Untouched NumPy zeros take no memory, so only the new buffer does.
+        start = np.zeros(box.shape, match.dtype.numpy)
+        if ready and match.keeps:
+            start = tensors.to_array(self._holding.read()).copy()
+        elif ready:
+            # An empty value frees the old buffer.
+            internals.assign_variable_op(handle, tensors.to_tensor(start[:0].copy(), dtype))
+        with tf.device(handle.device):
+            self._lent = tensors.to_tensor(start, dtype)
+        hand_over(self._lent, [handle])
+        return internals.host_view(self._lent)
+
+    def finish(self) -> None:
+        # If another thread gathered from the variable while its buffer was lent, TensorFlow moved
+        # the variable to a copy. Otherwise this assigns the buffer that it has, at no cost.
+        hand_over(self._lent, self._holding.handles)
+        del self._lent
+
+
+def _own_buffer(handle: Any, dtype: Any, rank: int) -> Any:
+    """A CPU variable's buffer, once no other tensor shares it."""
+    # A sparse write copies a shared buffer first, unless one has switched on copy-on-read before.
+    internals.disable_copy_on_read(handle)
+    zeros, ones, nothing = _empty_write(dtype, rank, internals.context_id())
+    tf.raw_ops.ResourceStridedSliceAssign(
+        ref=handle, begin=zeros, end=zeros, strides=ones, value=nothing
+    )
+    internals.disable_copy_on_read(handle)
+    return internals.read_variable_op(handle, dtype)
+
+
+@functools.cache
+def _empty_write(dtype: Any, rank: int, context: int) -> tuple[Any, Any, Any]:
+    with tf.device(tensors.host_device()):
+        nothing = tensors.to_tensor(np.zeros((0,) * rank, dtype.as_numpy_dtype), dtype)
+        return tf.constant([0] * rank), tf.constant([1] * rank), nothing
+
+
+@functools.cache
+def _can_write_in_place() -> bool:
+    """Tries `_own_buffer` once, since it rests on behaviour that TensorFlow does not promise."""
+    with tf.device(tensors.host_device()):
+        shared = tf.constant(np.zeros(64, np.float32))
+        handle = internals.anonymous_handle(tf.float32, shared.shape)
+        internals.assign_variable_op(handle, shared)
+        view = internals.host_view(_own_buffer(handle, tf.float32, 1))
+        if view.flags.writeable:
+            view[:] = 1
+        works = (
+            internals.read_variable_op(handle, tf.float32).numpy().all()
+            and not shared.numpy().any()
+        )
+    if not works:
+        logging.warning("This TensorFlow cannot restore in place; assigning in pieces is slower.")
+    return bool(works)
+
+
+class _InPieces(_Variable, Piecewise):
+    _allocated = False
+
+    def take(self, box: Box, values: NDArray[Any]) -> None:
+        with tf.device(tensors.host_device()):
+            tensor = tensors.to_tensor(values, self._holding.dtype)
+        self._assign(box, tensor)
+
+    def take_strings(self, box: Box, strings: Packed) -> None:
+        self._assign(box, tensors.unpack_strings(strings))
+
+    def _assign(self, box: Box, tensor: Any) -> None:
+        if box == self._box:
+            for handle in self._holding.handles:
+                internals.assign_variable_op(handle, tensor)
+            self._allocated = True
+            return
+        self._allocate()
+        for handle in self._holding.handles:
+            tensors.assign_box(handle, self._box, box, tensor)
+
+    def finish(self) -> None:
+        self._allocate()
+        for handle in self._holding.handles:
+            internals.disable_copy_on_read(handle)  # Or every later read would make a copy.
+
+    def _allocate(self) -> None:
+        for handle in () if self._allocated else self._holding.handles:
+            if not self._is_ready(handle):
+                zeros = zeros_on(handle.device, self._box, self._holding.dtype)
+                internals.assign_variable_op(handle, zeros)
+        self._allocated = True
+
+
+def zeros_on(device: str | None, box: Box, dtype: Any) -> Any:
+    """Zeros that are made on a device, or on the current one, and so not first on this host."""
+    with contextlib.nullcontext() if device is None else tf.device(device):
+        if (dtype.is_floating and dtype.size > 1) or dtype in (tf.int32, tf.int64, tf.string):
+            return tf.zeros(box.shape, dtype)
+        return tf.identity(tensors.to_tensor(np.zeros(box.shape, dtype.as_numpy_dtype), dtype))

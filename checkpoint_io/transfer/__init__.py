@@ -1,0 +1,1 @@
+"""Where a save gets its values, and where a restore puts them."""

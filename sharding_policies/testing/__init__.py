@@ -1,0 +1,71 @@
+"""Helpers for testing a policy, and code that places variables. They import TensorFlow on use."""
+
+from __future__ import annotations
+
+import random
+
+from sharding_policies.base import ShardingPolicy, require_policy
+from sharding_policies.errors import PolicyError
+from sharding_policies.testing.samples import awkward_cases, simpler_cases
+
+__all__ = ["check_policy", "virtual_devices"]
+
+
+def check_policy(policy: ShardingPolicy, *, seed: int = 0, cases: int = 40) -> None:
+    """Puts a policy through awkward sets of tensors, and a round trip through TensorFlow's ops.
+
+    The sets hold scalars, empty tensors, strings, dtypes that cannot be cut, partitioned variables,
+    and several devices and tasks. The policy must plan each validly and the same way twice, and
+    the files must read back bit for bit.
+
+    Raises:
+        PolicyError: With the smallest failing set that could be found.
+    """
+    from sharding_policies.testing.round_trip import failure_of  # Imports TensorFlow.
+
+    require_policy(policy, "policy")
+    for case in awkward_cases(random.Random(seed), cases):
+        failure = failure_of(policy, case)
+        if failure is None:
+            continue
+        while smaller := next(
+            ((c, f) for c in simpler_cases(case) if (f := failure_of(policy, c))), None
+        ):
+            case, failure = smaller
+        tensors = "".join(f"\n  {sample}" for sample in case)
+        raise PolicyError(
+            f"{policy!r} fails on these tensors:{tensors}\n{type(failure).__name__}: {failure}"
+        ) from failure
+
+
+def virtual_devices(
+    count: int, device_type: str = "CPU", *, memory_limit_mb: int = 1024
+) -> list[str]:
+    """Splits the first CPU or GPU into `count` logical devices, and returns their names.
+
+    Call it before TensorFlow runs anything. Calling it again for as many devices or fewer is fine.
+    `memory_limit_mb` is the memory of each logical GPU.
+    """
+    import tensorflow as tf
+
+    kind = device_type.upper()
+    if kind not in ("CPU", "GPU") or count < 1:
+        raise ValueError(f"Ask for one or more CPU or GPU devices, not {count} of {device_type!r}.")
+    physical = tf.config.list_physical_devices(kind)
+    if not physical:
+        raise RuntimeError(f"This machine has no {kind} that TensorFlow can use.")
+    if len(tf.config.get_logical_device_configuration(physical[0]) or [None]) < count:
+        limit = memory_limit_mb if kind == "GPU" else None
+        try:
+            tf.config.set_logical_device_configuration(
+                physical[0], [tf.config.LogicalDeviceConfiguration(limit) for _ in range(count)]
+            )
+        except RuntimeError:
+            have = len(tf.config.list_logical_devices(kind))
+            raise RuntimeError(
+                f"It is too late to make {count} logical {kind} devices: TensorFlow has started "
+                f"with {have}. Call virtual_devices before any tensor is made, such as at the top "
+                "of the script or of conftest.py."
+            ) from None
+    # Listing the devices would start TensorFlow, and so rule out a call for the other type.
+    return [f"/device:{kind}:{number}" for number in range(count)]

@@ -1,0 +1,1 @@
+"""Policies under TensorFlow's own saver, and its callbacks under ours."""

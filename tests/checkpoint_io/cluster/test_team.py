@@ -1,0 +1,65 @@
+"""The leader's failures, with threads for workers."""
+
+import concurrent.futures
+import os
+import time
+
+import numpy as np
+import pytest
+
+import checkpoint_io as cio
+import sharding_policies as sp
+from checkpoint_io.cluster import shares
+from checkpoint_io.cluster.team import Team
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.save import job as team_saving
+from checkpoint_io.storage import locate
+from checkpoint_io.transfer.sources import array_source
+from sharding_policies.validation import lay_out
+from tests.checkpoint_io.cluster.board import MemoryBoard
+
+ARRAY = np.arange(6000.0)
+
+
+def save_together(prefix, on_progress, policy=None, share_rank=lambda rank: rank):
+    """Returns each of three workers' errors."""
+    boards = MemoryBoard.for_team(3)
+
+    def work(rank):
+        sources = shares.share_of([array_source("a", ARRAY, False)], share_rank(rank), 3, True)
+        layout = lay_out(policy or sp.ShardByTaskPolicy(), [source.info for source in sources])
+        settings = Settings(budget=1, progress=lambda *_: on_progress(rank))
+        team_saving.write_together(
+            Team(boards[rank], 1),
+            locate(prefix),
+            team_saving.Share(layout, sources, ""),
+            settings,
+            "",
+        )
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        return [future.exception() for future in [pool.submit(work, rank) for rank in range(3)]]
+
+
+@pytest.mark.parametrize("slow", [0, 2])
+def test_slow_progress_is_no_stall(prefix, slow):
+    errors = save_together(
+        prefix, lambda rank: time.sleep(0.12 * (rank == slow)), sp.BalancedPolicy(20)
+    )
+    assert errors == [None] * 3
+    np.testing.assert_array_equal(cio.load(prefix)["a"], ARRAY)
+
+
+def test_a_stalled_leader_does_not_commit_after_the_others_gave_up(prefix, tmp_path):
+    errors = save_together(prefix, lambda rank: time.sleep(2.5 * (rank == 0)))
+    assert all("worker 0 has been silent" in str(error) for error in errors[1:])
+    assert isinstance(errors[0], cio.CheckpointError)
+    assert os.listdir(tmp_path) == []
+
+
+def test_shares_that_do_not_add_up_are_never_committed(prefix, tmp_path):
+    errors = save_together(prefix, lambda _: None, share_rank=lambda rank: rank // 2)
+    assert all(
+        "disagree on the plan: several workers wrote a [0:2000]" in str(error) for error in errors
+    )
+    assert os.listdir(tmp_path) == []

@@ -1,0 +1,128 @@
+"""Reads that span several checksum blocks, and strings that go straight into variables."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import checkpoint_io as cio
+import sharding_policies as sp
+from checkpoint_io.convert import foreign
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.storage import locate
+from checkpoint_io.transfer.targets import Request
+from sharding_policies import dtypes
+from tests.support import VALUE, bits, data_files, flip, random_array, save_with, stock_read
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize("budget", ["1MiB", "24MiB", "256MiB"])
+@pytest.mark.parametrize(("writer", "lead"), [("ours", 1000), ("stock", 1000), ("stock", 1001)])
+def test_rows_across_blocks(writer, lead, budget, prefix):
+    """Stock TensorFlow puts the table after the other tensor, aligned or not."""
+    array, rng = random_array("float32", (2900, 1000)), random.Random(0)
+    save_with(writer, prefix, None, a=tf.Variable(np.ones(lead, "u1")), w=tf.Variable(array))
+    with cio.open_checkpoint(prefix, memory_budget=budget) as reader:
+        for _ in range(8):
+            rows = slice(*sorted(rng.sample(range(2901), 2)))
+            assert bits(reader.read("w" + VALUE, rows)) == bits(array[rows])
+        assert bits(reader.read("w" + VALUE)) == bits(array)
+
+
+@pytest.mark.parametrize("blocks", [[0], [3], [5, 6], [1, 3, 8]])
+def test_damage_is_narrowed_to_its_blocks(blocks, prefix):
+    lead = 4096
+    array = random_array("uint8", (9 * MIB - 2 * lead,))
+    cio.save(prefix, {"first": np.ones(lead // 8), "w": array})
+    for block in blocks:
+        flip(data_files(prefix)[0], block * MIB + lead)
+    found = [(damage.box.start[0], damage.box.stop[0]) for damage in cio.verify(prefix).damage]
+    ends = [(n * MIB - lead, (n + 1) * MIB - lead) for n in blocks]
+    assert found == [(max(start, 0), min(stop, array.size)) for start, stop in ends]
+    sound = np.s_[2 * MIB - lead : 3 * MIB - lead]
+    assert bits(cio.open_checkpoint(prefix).read("w", sound)) == bits(array[sound])
+
+
+class Columns(sp.ShardingPolicy):
+    stock_compatible = False
+
+    def plan(self, tensors):
+        for tensor in tensors:
+            if len(tensor.shape) < 2:
+                yield [tensor.whole()]
+            else:
+                yield [tensor.slice(0, 2, axis=1), tensor.slice(2, tensor.shape[1], axis=1)]
+
+
+@pytest.mark.parametrize("policy", [None, Columns()])
+@pytest.mark.parametrize("shape", [(20_000,), (3, 9_001), (50, 70, 5)])
+def test_large_string_variables(shape, policy, prefix):
+    array = random_array("string", shape)
+    save_with("ours", prefix, policy, w=tf.Variable(array))
+    assert bits(cio.load(prefix)["w" + VALUE]) == bits(array)
+    if policy is None:
+        assert bits(stock_read(prefix, "w" + VALUE, "string")) == bits(array)
+
+    def restored(shape, resize=None):
+        variable = tf.Variable(tf.fill(shape, "old"))
+        options = cio.CheckpointOptions(rules=cio.RestoreRules(resize=resize))
+        cio.Checkpoint(w=variable).read(prefix, options)
+        return bits(variable)
+
+    assert restored(shape) == bits(array)
+    assert restored((*shape[:-1], shape[-1] - 1), "zeros") == bits(array[..., :-1])
+    for resize, filler in (("zeros", b""), ("keep", b"old")):
+        wider = np.concatenate([array, np.full((*shape[:-1], 1), filler, object)], axis=-1)
+        assert restored(wider.shape, resize) == bits(wider)
+
+
+def test_a_million_empty_strings(prefix):
+    save_with("ours", prefix, None, w=tf.Variable(tf.fill([1 << 20], "")))
+    variable = tf.Variable(tf.fill([1 << 20], "old"))
+    cio.Checkpoint(w=variable).read(prefix)
+    assert not np.any(tf.strings.length(variable))
+
+
+@pytest.mark.parametrize(("verify_first", "outcome"), [(True, "No variable"), (False, "values: w")])
+def test_damage_late_in_a_string_variable(verify_first, outcome, prefix):
+    save_with("ours", prefix, None, w=tf.Variable(tf.fill([30_000], "x" * 100)))
+    flip(data_files(prefix)[0], 2_900_000)
+    variable = tf.Variable(tf.fill([30_000], ""))
+    with pytest.raises(cio.CorruptCheckpointError, match=outcome):
+        cio.Checkpoint(w=variable).read(prefix, cio.CheckpointOptions(verify_first=verify_first))
+    assert np.any(tf.strings.length(variable)) != verify_first
+
+
+@pytest.mark.parametrize("data_alone", [False, True])
+@pytest.mark.parametrize(("writer", "old", "new"), [("stock", 1.0, 2.0), ("ours", "abc", "xyz")])
+def test_an_entry_with_one_checksum_is_not_trusted_once_its_file_changes(
+    writer, old, new, data_alone, prefix
+):
+    """Stock TensorFlow replaces the data files before the index."""
+    save_with(writer, prefix, None, w=tf.Variable(tf.fill([MIB], old)))
+    reader, (path,) = cio.open_checkpoint(prefix), data_files(prefix)
+    first = bits(reader.read("w" + VALUE, np.s_[:4]))
+    os.utime(path, (1, 1))
+    assert bits(reader.read("w" + VALUE, np.s_[4:8])) == first
+    save_with(writer, prefix + "2" * data_alone, None, w=tf.Variable(tf.fill([MIB], new)))
+    if data_alone:
+        os.replace(data_files(prefix + "2")[0], path)
+    for _ in range(2):
+        with pytest.raises(cio.CheckpointError, match="checksum" if data_alone else "replaced"):
+            reader.read("w" + VALUE, np.s_[8:12])
+
+
+def test_a_file_with_no_checksums_must_not_change_while_it_is_read(tmp_path):
+    path = tmp_path / "raw"
+    path.write_bytes(b"ab")
+    tensor = foreign.raw_tensor("w", dtypes.BY_NAME["uint8"], (2,), 0, 0)
+    reader = foreign.RawReader(locate(path, None), Settings(), [str(path)], [tensor])
+    request = Request("w", tensor.pieces[0].box, np.empty(2, "u1"))
+    reader.read([request])
+    assert request.out.tobytes() == b"ab"
+    path.write_bytes(b"xyz")
+    with pytest.raises(cio.CheckpointError, match="raw changed while it was being read"):
+        reader.read([request])

@@ -1,0 +1,233 @@
+"""The programs that the cluster tests run as real processes. Each prints its findings as JSON."""
+
+import errno
+import json
+import os
+import signal
+import sys
+import time
+
+import numpy as np
+import tensorflow as tf
+
+import checkpoint_io as cio
+import sharding_policies as sp
+from checkpoint_io.storage.local.store import LocalStorage
+
+BIG = np.arange(1200 * 1000, dtype="f").reshape(1200, 1000)
+POLICY = sp.MaxShardSizePolicy("1MB")
+
+
+def say(**findings):
+    print("FOUND", json.dumps(findings), flush=True)
+
+
+def error_of(action):
+    try:
+        action()
+    except cio.CheckpointError as error:
+        return str(error)
+    return None
+
+
+def mirrored_checkpoint(strategy, scale):
+    name = tf.Variable("text" * scale)
+    with strategy.scope():
+        return cio.Checkpoint(
+            big=tf.Variable(BIG * scale),
+            half=tf.Variable(np.full(999, scale, "f2")),
+            name=name,
+            total=tf.Variable(
+                0.0,
+                synchronization=tf.VariableSynchronization.ON_READ,
+                aggregation=tf.VariableAggregation.SUM,
+            ),
+        )
+
+
+def fit_twice(strategy, folder):
+    import tf_keras
+
+    data = tf.data.Dataset.from_tensor_slices((BIG[:32, :4] / 1e5, BIG[:32, :1] / 1e5)).batch(8)
+    epochs_run = []
+    for epochs in (1, 2):
+        with strategy.scope():
+            model = tf_keras.Sequential([tf_keras.layers.Dense(3), tf_keras.layers.Dense(1)])
+            model.compile("adam", "mse")
+        freq = "epoch" if strategy._should_use_with_coordinator else 3
+        callback = cio.ShardedCheckpoint(folder, POLICY, freq)
+        history = model.fit(
+            data.repeat(), epochs=epochs, steps_per_epoch=4, callbacks=[callback], verbose=0
+        )
+        epochs_run += history.epoch
+    return epochs_run, int(model.optimizer.iterations.numpy())
+
+
+def workers_save(folder, rank, url, storage):
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    checkpoint, prefix = mirrored_checkpoint(strategy, 1), os.path.join(folder, "main", "ckpt")
+    strategy.run(lambda: checkpoint.total.assign_add(rank + 1.0))
+    totals = []
+
+    def options(**settings):
+        return cio.CheckpointOptions(**{"policy": POLICY, "cluster_timeout": 60, **settings})
+
+    checkpoint.write(prefix, options(progress=lambda _, total: totals.append(total)))
+    checkpoint.write(prefix + "-stock", options(policy=tf.train.experimental.ShardByTaskPolicy()))
+    checkpoint.write(url, options(storage_options=json.loads(storage)))
+    say(written=totals[-1], fit=fit_twice(strategy, os.path.join(folder, "fit")))
+
+    managed = os.path.join(folder, "managed")
+    manager = cio.CheckpointManager(checkpoint, managed, 2, options=options(enable_async=True))
+    for _ in range(3):
+        manager.save()
+    manager.sync()
+    read_into = LocalStorage.read_into
+
+    def unreadable_here(self, path, offset, buffers):
+        if rank == 1 and "ckpt-3.data" in path:
+            raise EOFError(path)
+        read_into(self, path, offset, buffers)
+
+    LocalStorage.read_into = unreadable_here
+    say(kept=manager.checkpoints, restored=manager.restore_or_initialize())
+
+    def failing(fault, **settings):
+        def progress(*_):
+            if rank == 1:
+                fault()
+
+        return error_of(lambda: checkpoint.write(prefix, options(progress=progress, **settings)))
+
+    def full_disk():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def rejoin():
+        strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), axis=None)
+
+    checkpoint.big.assign(BIG * 0)
+    say(
+        other_policy=error_of(
+            lambda: checkpoint.write(prefix, options(policy=sp.BalancedPolicy(1 + rank)))
+        ),
+        other_folder=error_of(
+            lambda: checkpoint.write(os.path.join(folder, f"own-{rank}", "ckpt"), options())
+        ),
+        full=failing(full_disk),
+    )
+    rejoin()
+    naps = [5]
+    say(stall=failing(lambda: time.sleep(naps.pop() if naps else 0), cluster_timeout=3))
+    rejoin()
+    say(death=failing(lambda: os.kill(os.getpid(), signal.SIGKILL), cluster_timeout=3))
+
+
+def workers_restore(folder, rank):
+    checkpoint = mirrored_checkpoint(tf.distribute.MultiWorkerMirroredStrategy(), 0)
+    checkpoint.read(os.path.join(folder, "main", "ckpt")).assert_consumed()
+    say(equal=bool((checkpoint.big.numpy() == BIG).all()), total=float(checkpoint.total.numpy()))
+    checkpoint.write(os.path.join(folder, "again", "ckpt"))
+
+
+def dtensor_client(folder, rank):
+    from tensorflow.experimental import dtensor
+
+    sp.testing.virtual_devices(2)
+    dtensor.initialize_accelerator_system("CPU")
+    mesh = dtensor.create_distributed_mesh([("x", 2), ("y", 2)], device_type="CPU")
+    rows, whole = dtensor.Layout(["x", dtensor.UNSHARDED], mesh), dtensor.UNSHARDED
+    prefix, totals = os.path.join(folder, "ckpt"), []
+    options = cio.CheckpointOptions(
+        policy=POLICY, progress=lambda _, total: totals.append(total), verify_first=False
+    )
+    half = cio.place(BIG[:4, :2].astype("f2"), rows)
+    cio.Checkpoint(w=cio.place(BIG, rows), half=half).write(prefix, options)
+    written = totals[-1]
+    other = cio.place(tf.TensorSpec(BIG.shape), dtensor.Layout(["x", "y"], mesh))
+    cio.Checkpoint(w=other).read(prefix, options).expect_partial()
+    blocks = np.concatenate(dtensor.unpack(other.read_value()), 1)
+    loaded = cio.load_variables(prefix, dtensor.Layout([whole, "x"], mesh))[
+        "w/.ATTRIBUTES/VARIABLE_VALUE"
+    ]
+    equal = (blocks == np.split(BIG, 2)[rank]).all() and (
+        dtensor.unpack(loaded.read_value())[0].numpy() == np.split(BIG, 2, 1)[rank]
+    ).all()
+    say(written=written, read=totals[-1], equal=bool(equal))
+    dtensor.barrier(mesh)
+
+
+def server(folder, rank):
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    spec = resolver.cluster_spec()
+    tf.distribute.Server(
+        spec, job_name=resolver.task_type, task_index=resolver.task_id, protocol="grpc"
+    ).join()
+
+
+def coordinator(folder, rank, partitions, victim=""):
+    import tf_keras
+
+    from checkpoint_io.tf.private import internals
+    from checkpoint_io.tf.variables import tensors
+
+    partitioner = tf.distribute.experimental.partitioners.FixedShardsPartitioner(int(partitions))
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    strategy = tf.distribute.experimental.ParameterServerStrategy(resolver, partitioner)
+    prefix = os.path.join(folder, "main", "ckpt")
+    restoring = os.path.exists(prefix + ".index")
+    table = cio.place(BIG * (not restoring), strategy)
+    with strategy.scope():
+        optimizer = tf_keras.optimizers.legacy.SGD(0.0, momentum=0.5)
+        optimizer._create_all_weights(table.variables)
+        checkpoint = cio.Checkpoint(
+            table=table,
+            optimizer=optimizer,
+            half=cio.place(np.arange(6, dtype="f2") * (not restoring), strategy),
+        )
+    slots = [optimizer.get_slot(part, "momentum") for part in table.variables]
+    crossed = [0]
+
+    def counting(function):
+        def counted(value, *rest):
+            crossed[0] += int(np.prod(value.shape))
+            return function(value, *rest)
+
+        return counted
+
+    internals.host_view, tensors.to_tensor = (
+        counting(internals.host_view),
+        counting(tensors.to_tensor),
+    )
+    options = cio.CheckpointOptions(policy=POLICY, cluster_timeout=5, enable_async=True)
+    if not restoring:
+        for slot, part in zip(slots, table.variables, strict=True):
+            slot.assign(-part.read_value())
+        for _ in range(2):
+            checkpoint.write(prefix, options)
+        checkpoint.sync()
+        say(crossed=crossed[0], fit=fit_twice(strategy, os.path.join(folder, "fit")))
+        return
+    checkpoint.read(prefix, options).expect_partial()
+    say(crossed=crossed[0], half=checkpoint.half.numpy().tolist())
+    loaded = cio.load_variables(
+        prefix, strategy, rules=cio.RestoreRules(include="/table/.ATTRIBUTES")
+    )
+    say(
+        equal=[
+            bool((np.concatenate([v.numpy() for v in parts]) == sign * BIG).all())
+            for parts, sign in (
+                (table.variables, 1),
+                (slots, -1),
+                (next(iter(loaded.values())).variables, 1),
+            )
+        ],
+        devices=sorted({v.device for v in table.variables}),
+    )
+    os.kill(int(victim), signal.SIGKILL)
+    say(death=error_of(lambda: (checkpoint.write(prefix, options), checkpoint.sync())))
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2], int(sys.argv[3]), *sys.argv[4:])
+    sys.stdout.flush()
+    os._exit(0)  # TensorFlow would wait for the workers that the tests have killed.

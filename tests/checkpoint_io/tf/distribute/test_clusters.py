@@ -1,0 +1,158 @@
+"""Real clusters on 127.0.0.1."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import checkpoint_io as cio
+from tests.checkpoint_io.tf.distribute.cluster_jobs import BIG
+from tests.loopback import free_port
+from tests.support import ROOT, VALUE, child_env, data_files, file_sizes, stock_load
+
+
+@pytest.fixture
+def launch(tmp_path):
+    with contextlib.ExitStack() as running:
+
+        def start(job, rank, *arguments, **env):
+            command = [
+                sys.executable,
+                "-m",
+                "tests.checkpoint_io.tf.distribute.cluster_jobs",
+                job,
+                str(tmp_path),
+                str(rank),
+            ]
+            log = running.enter_context((tmp_path / f"{job}-{rank}-{free_port()}.log").open("w+"))
+            process = subprocess.Popen(
+                [*command, *map(str, arguments)],
+                cwd=ROOT,
+                env=child_env(**env),
+                stdout=log,
+                stderr=log,
+            )
+            running.callback(process.wait)
+            running.callback(process.kill)
+            process.log = log
+            return process
+
+        yield start
+
+
+def findings(process, returncode=0):
+    process.wait(240)
+    process.log.seek(0)
+    output = process.log.read()
+    assert process.returncode == returncode, output[-5000:]
+    lines = (line[6:] for line in output.splitlines() if line.startswith("FOUND "))
+    return {name: value for line in lines for name, value in json.loads(line).items()}
+
+
+def addresses(count):
+    return [f"127.0.0.1:{free_port()}" for _ in range(count)]
+
+
+def config(cluster, job, rank):
+    return json.dumps({"cluster": cluster, "task": {"type": job, "index": rank}})
+
+
+def workers(launch, count, job, *arguments):
+    cluster = {"worker": addresses(count)}
+    return [
+        launch(job, rank, *arguments, TF_CONFIG=config(cluster, "worker", rank))
+        for rank in range(count)
+    ]
+
+
+def test_multi_worker_mirrored_strategy(launch, tmp_path, moto_store):
+    url = moto_store.folder + "/ckpt"
+    leader, follower = workers(launch, 2, "workers_save", url, json.dumps(moto_store.options))
+    both = [findings(leader), findings(follower, -9)]
+    for found in both:
+        assert found["written"] == pytest.approx(BIG.nbytes / 2, rel=0.02)
+        assert found["fit"] == [[0, 1], 8]
+        assert [os.path.basename(path) for path in [*found["kept"], found["restored"]]] == [
+            "ckpt-2",
+            "ckpt-3",
+            "ckpt-2",
+        ]
+        assert (
+            "disagree on the plan: the policy of /job:worker/replica:0/task:1"
+            in found["other_policy"]
+        )
+        assert "task:1 shares no folder" in found["other_folder"]
+        assert "No space left" in found["full"]
+        assert "task:1 has been silent for 3 s" in found["stall"]
+    assert "task:1 failed" in both[0]["full"]
+    assert "task:1 has been silent for 3 s" in both[0]["death"]
+    assert not data_files(str(tmp_path / "managed" / "ckpt-1"))
+    assert not any(name.startswith(".") for name in os.listdir(tmp_path / "main"))
+
+    # None of the failed saves has touched the first one.
+    prefix = str(tmp_path / "main" / "ckpt")
+    assert max(file_sizes(prefix)) <= 1_000_000
+    for loaded in (
+        stock_load(prefix),
+        stock_load(prefix + "-stock"),
+        cio.load(url, storage_options=moto_store.options),
+    ):
+        np.testing.assert_array_equal(loaded["big" + VALUE], BIG)
+        assert (loaded["total" + VALUE], loaded["name" + VALUE], loaded["half" + VALUE].sum()) == (
+            3,
+            b"text",
+            999,
+        )
+    cio.Checkpoint(big=(alone := tf.Variable(BIG * 0))).read(prefix).expect_partial()
+    np.testing.assert_array_equal(alone, BIG)
+    assert [findings(p) for p in workers(launch, 3, "workers_restore")] == [
+        {"equal": True, "total": 3}
+    ] * 3
+    assert file_sizes(str(tmp_path / "again" / "ckpt")) == pytest.approx(
+        [BIG.nbytes / 3] * 3, rel=0.02
+    )
+
+
+def test_multi_client_dtensor(launch, tmp_path):
+    env = {"DTENSOR_JOBS": ",".join(addresses(2)), "DTENSOR_JOB_NAME": "worker"}
+    clients = [
+        launch("dtensor_client", rank, DTENSOR_CLIENT_ID=str(rank), **env) for rank in range(2)
+    ]
+    for found in map(findings, clients):
+        assert found["equal"]
+        assert (found["written"], found["read"]) == pytest.approx([BIG.nbytes / 2] * 2, rel=0.01)
+    loaded = stock_load(str(tmp_path / "ckpt"))
+    np.testing.assert_array_equal(loaded["w" + VALUE], BIG)
+    np.testing.assert_array_equal(loaded["half" + VALUE], BIG[:4, :2].astype("f2"))
+
+
+def test_parameter_server_strategy(launch, tmp_path):
+    def start(servers, *arguments):
+        cluster = {"chief": addresses(1), "worker": addresses(1), "ps": addresses(servers)}
+        tasks = [("worker", 0), *(("ps", rank) for rank in range(servers))]
+        *_, last = [
+            launch("server", rank, TF_CONFIG=config(cluster, job, rank)) for job, rank in tasks
+        ]
+        env = {"TF_CONFIG": config(cluster, "chief", 0), "GRPC_FAIL_FAST": "use_caller"}
+        return findings(launch("coordinator", 0, *arguments, last.pid, **env))
+
+    prefix, saved = str(tmp_path / "main" / "ckpt"), start(2, 2)
+    assert saved["crossed"] < 100
+    assert saved["fit"] == [[0, 1], 8]
+    assert max(file_sizes(prefix)) <= 1_000_000
+    restored = start(3, 5)
+    assert restored["crossed"] < 100
+    assert (restored["equal"], restored["half"], len(restored["devices"])) == (
+        [True] * 3,
+        [0, 1, 2, 3, 4, 5],
+        3,
+    )
+    assert "/job:ps/replica:0/task:2" in restored["death"]
+    reader = tf.train.load_checkpoint(prefix)
+    np.testing.assert_array_equal(reader.get_tensor("table" + VALUE), BIG)
+    assert len(os.listdir(tmp_path / "main")) == len(file_sizes(prefix)) + 1

@@ -1,0 +1,88 @@
+"""Restores into variables that something else is reading."""
+
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import checkpoint_io as cio
+import sharding_policies as sp
+from tests.support import bits, random_array, run_python
+
+SHAPE = (3072, 1024)
+READS = {
+    "gather": lambda v: tf.gather(v, [0, 5]),
+    "gather_nd": lambda v: v.gather_nd([[0, 5]]),
+    "dense": lambda v: v.read_value(),
+    "no_copy": lambda v: (tf.gather(v, [0]), v.read_value_no_copy()),
+}
+
+
+def options(read, **more):
+    """The progress callback reads at every point where another thread could."""
+    return cio.CheckpointOptions(memory_budget="4MiB", progress=lambda *_: read(), **more)
+
+
+def saved(prefix, values):
+    policy = sp.MaxShardSizePolicy("5MB")
+    return cio.Checkpoint(v=tf.Variable(values)).write(prefix, cio.CheckpointOptions(policy=policy))
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@pytest.mark.parametrize("read", READS)
+def test_reads_during_a_restore_lose_nothing(read, in_place, prefix):
+    values, v = random_array("float32", SHAPE), tf.Variable(tf.zeros(SHAPE))
+    earlier = v.read_value()
+    meanwhile = options(lambda: READS[read](v), in_place=in_place, verify_first=False)
+    cio.Checkpoint(v=v).read(saved(prefix, values), meanwhile).assert_consumed()
+    assert bits(v) == bits(values)
+    assert not earlier.numpy().any()
+
+
+@pytest.mark.parametrize("kind", ["plain", "gathered", "mirrored", "xla", "strings", "grown"])
+def test_not_in_place_a_reader_sees_all_old_or_all_new(kind, prefix, cpus):
+    old, new, rules = np.zeros(SHAPE, "f4"), np.ones(SHAPE, "f4"), None
+    if kind == "strings":
+        old, new = (np.full(30_000, letter * 100, object) for letter in (b"o", b"n"))
+    saved(prefix, new)
+    if kind == "grown":
+        old, rules = np.full((SHAPE[0] + 1, SHAPE[1]), 2, "f4"), cio.RestoreRules(resize="keep")
+        new = np.concatenate([new, old[-1:]])
+    places = {"mirrored": tf.distribute.MirroredStrategy(cpus[:2]), "xla": "XLA_CPU:0"}
+    v, seen = cio.place(old, places.get(kind)), []
+
+    def read():
+        if kind == "gathered":
+            tf.gather(v, [0])
+        seen.append(v.read_value())
+
+    cio.Checkpoint(v=v).read(prefix, options(read, in_place=False, rules=rules, verify_first=False))
+    assert seen and all(np.array_equal(tensor, old) for tensor in seen)
+    assert all(np.array_equal(each.numpy(), new) for each in getattr(v, "values", [v]))
+
+
+def test_a_placed_variable_does_not_share_the_array(cpus):
+    spare = np.zeros(4096, "u1")
+    array = spare[-spare.ctypes.data % 64 :][:1024].view("f4")  # TensorFlow would share this one.
+    v = cio.place(array, cpus[0])
+    array += 1
+    assert not v.numpy().any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_not_in_place_costs_one_variable(prefix):
+    script = """
+        import sys, tensorflow as tf
+        from tests.measuring import measure
+        from checkpoint_io import Checkpoint, CheckpointOptions
+
+        tables = [tf.Variable(tf.ones([1 << 15, 1024])) for _ in range(4)]
+        for table in tables:
+            tf.gather(table, [0])
+        checkpoint = Checkpoint(tables=tables)
+        checkpoint.write(sys.argv[1])
+        options = CheckpointOptions(memory_budget="8MiB", in_place=False)
+        print(measure(lambda: checkpoint.read(sys.argv[1], options))[1])
+    """
+    assert float(run_python(script, prefix).stdout) <= 128 + 8 + 64
