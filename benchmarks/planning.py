@@ -18,8 +18,7 @@ from checkpoint_io.bundle.index_writer import IndexWriter
 from checkpoint_io.cluster import shares
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save import writer
-from checkpoint_io.save.checks import gather
-from checkpoint_io.save.job import encode_report, merge_reports
+from checkpoint_io.save.reports import by_tensor, encode, merge
 from checkpoint_io.storage import locate
 from checkpoint_io.transfer.sources import ArraySource
 from sharding_policies.validation import lay_out
@@ -69,12 +68,12 @@ def cluster(folder):
                 pieces.append((entry.tensor, piece))
             files += 1
         loads.append(sum(piece.size for _, piece in pieces))
-        reports.append(json.dumps(encode_report(gather(layout.tensors, pieces))))
+        reports.append(json.dumps(encode(by_tensor(layout.tensors, pieces))))
     transaction = location.storage.begin(location.path, files, durable=True)
     for shard in range(files):
         transaction.create(shard, 0).discard()
     start = time.perf_counter()
-    transaction.commit(IndexWriter(merge_reports(list(map(json.loads, reports))), "").encode)
+    transaction.commit(IndexWriter(merge(list(map(json.loads, reports))), "").encode)
     transaction.close()
     committing, even = time.perf_counter() - start, sum(loads) / WORKERS
     print(f"{WORKERS:,} workers, {sum(loads) / 1e12:.2f} TB in {files:,} files")

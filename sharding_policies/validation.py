@@ -6,15 +6,27 @@ import dataclasses
 import difflib
 import functools
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sharding_policies import geometry, limits
-from sharding_policies.base import ShardingPolicy
 from sharding_policies.cover import find_cover_fault
 from sharding_policies.errors import PolicyError, printable
 from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.plan import Plan, Shard
 from sharding_policies.tensors import Piece, TensorInfo, as_seen, piece_bytes, why_whole
+
+
+class Planner(Protocol):
+    """What planning needs of a `ShardingPolicy`, whose own module depends on this one."""
+
+    stock_compatible: bool
+
+    @property
+    def description(self) -> str: ...
+
+    def plan(self, tensors: Sequence[TensorInfo]) -> Iterable[Iterable[Piece]]: ...
+
+    def _annotate(self, tensors: list[TensorInfo]) -> list[TensorInfo]: ...
 
 
 class Cut(NamedTuple):
@@ -52,7 +64,7 @@ class Layout:
         return Plan(self.policy, tuple(shards))
 
 
-def lay_out(policy: ShardingPolicy, tensors: Sequence[TensorInfo]) -> Layout:
+def lay_out(policy: Planner, tensors: Sequence[TensorInfo]) -> Layout:
     """Asks the policy for each task's files, and checks them."""
     seen = policy._annotate(as_seen(tensors, policy.stock_compatible))
     keys = {tensor.key for tensor in seen}

@@ -2,6 +2,7 @@
 
 import inspect
 import pathlib
+import re
 
 import checkpoint_io as cio
 import sharding_policies as sp
@@ -46,6 +47,15 @@ def test_names_and_signatures():
 def test_the_reference_has_every_name():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in [*sp.__all__, *cio.__all__] if f".{name}" not in reference] == []
+
+
+def test_private_names_of_other_libraries_are_not_smuggled_in_as_text():
+    """The linter sees attributes and imports, but not the argument of `getattr`."""
+    sources = (
+        path for path in (ROOT / "checkpoint_io").rglob("*.py") if "private" not in path.parts[-2:]
+    )
+    found = {n for path in sources for n in re.findall(r'attr\([^,]+, "(_\w+)"', path.read_text())}
+    assert found == {"_register_atexit"}  # Python's own.
 
 
 def test_a_tensorflow_without_a_private_hook_gives_one_message(prefix):

@@ -9,14 +9,15 @@ from concurrent.futures import Future
 from typing import Any, Literal, overload
 
 from checkpoint_io.api import frameworks, trees
-from checkpoint_io.api.opened import CheckpointReader, open_bundle
+from checkpoint_io.api.opened import CheckpointReader
+from checkpoint_io.manager.finding import find_checkpoint, open_bundle
 from checkpoint_io.restore.job import fill_new
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.rules import RestoreRules, require_rules
 from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
-from checkpoint_io.save.checks import check_prefix, check_storable, write_checkpoint
+from checkpoint_io.save.job import SaveJob, run_save
 from checkpoint_io.storage import PathLike, locate
 from checkpoint_io.transfer.targets import NewArray
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy
@@ -59,13 +60,11 @@ def save(  # type: ignore[misc]
     policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
     settings = Settings.of(memory_budget, durable, None, progress, storage_options)
     location = locate(prefix, storage_options)
-    check_prefix(location)
 
     def prepare() -> Callable[[], None]:
         sources = frameworks.sources(trees.flatten(arrays), policy.stock_compatible, enable_async)
         layout = lay_out(policy, [source.info for source in sources])
-        check_storable(layout)
-        return functools.partial(write_checkpoint, location, layout, sources, settings)
+        return functools.partial(run_save, SaveJob(location, layout, sources, settings))
 
     future = background.save(prepare, os.fsdecode(prefix), enable_async)
     return future if future and enable_async else os.fsdecode(prefix)
@@ -125,6 +124,5 @@ def verify(
     storage_options: Mapping[str, Any] | None = None,
 ) -> VerifyReport:
     """Checks every checksum and slice cover, and reports all damage and what is still readable."""
-    background.wait()
     settings = Settings.of(memory_budget, progress=progress)
-    return verify_checkpoint(locate(prefix, storage_options), settings)
+    return verify_checkpoint(find_checkpoint(prefix, storage_options), settings)

@@ -26,7 +26,9 @@ def is_tensorflow(value: Any) -> bool:
     tf = sys.modules.get("tensorflow")
     if tf is None or isinstance(value, np.ndarray):
         return False
-    return bool(tf.is_tensor(value)) or hasattr(value, "_gather_saveables_for_checkpoint")
+    return bool(tf.is_tensor(value)) or any(
+        kind.__name__ == "Trackable" for kind in type(value).__mro__
+    )
 
 
 def is_jax(value: Any) -> bool:

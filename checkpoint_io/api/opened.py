@@ -15,21 +15,12 @@ from checkpoint_io.restore.job import fill_new
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.rules import RestoreRules
-from checkpoint_io.runtime import background
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import PathLike, locate
 from checkpoint_io.transfer.targets import Match, NewArray
 from sharding_policies import mesh
 from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.plan import Plan, Shard
 from sharding_policies.tensors import Piece, TensorInfo
-
-
-def open_bundle(prefix: PathLike, settings: Settings) -> BundleReader:
-    """Opens a checkpoint once the background save, which may be writing it, has ended."""
-    background.wait()
-    return BundleReader(locate(prefix, settings.storage_options), settings)
 
 
 class CheckpointReader:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from checkpoint_io.api import frameworks, trees
-from checkpoint_io.api.opened import open_bundle
+from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.report import RestoreReport
 from checkpoint_io.restore.rules import RestoreRules, require_rules

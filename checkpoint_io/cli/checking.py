@@ -19,7 +19,7 @@ def run_verify(args: argparse.Namespace) -> bool:
     """Lists the damaged files and tensors, and with --finite those with NaN or infinity."""
     place = find_checkpoint(args.path, args.storage_options)
     with output.progress_bar("Verifying") as progress:
-        settings = choices.settings_of(args, progress)
+        settings = choices.settings_from(args, progress)
         report = verify_checkpoint(place, settings)
         for file in {damage.file for damage in report.damage}:
             if (suspect := Location(place.storage, file)).exists():
@@ -61,8 +61,8 @@ def run_diff(args: argparse.Namespace) -> bool:
     """Lists the differences between two checkpoints, however each is sharded."""
     with (
         output.progress_bar("Comparing") as progress,
-        converting.open_any(args.a, choices.settings_of(args, progress)) as a,
-        converting.open_any(args.b, choices.settings_of(args)) as b,
+        converting.open_any(args.a, choices.settings_from(args, progress)) as a,
+        converting.open_any(args.b, choices.settings_from(args)) as b,
     ):
         differences = list(values.compare(a, b, args.atol, args.rtol))
     if args.json:

@@ -34,7 +34,7 @@ def as_usage_errors() -> Iterator[None]:
         raise UsageError(printable(error)) from None
 
 
-def settings_of(args: argparse.Namespace, progress: Progress | None = None) -> Settings:
+def settings_from(args: argparse.Namespace, progress: Progress | None = None) -> Settings:
     """The engine's settings."""
     return Settings.of(args.memory_budget, progress=progress, storage_options=args.storage_options)
 

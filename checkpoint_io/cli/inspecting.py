@@ -18,7 +18,7 @@ from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
 from checkpoint_io.convert import resharding, values
-from checkpoint_io.manager.finding import find_checkpoint
+from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Meter
@@ -31,8 +31,7 @@ _CORNER = 6
 
 
 def _open(args: argparse.Namespace, progress: Any = None) -> BundleReader:
-    place = find_checkpoint(args.path, args.storage_options)
-    return BundleReader(place, choices.settings_of(args, progress))
+    return open_bundle(args.path, choices.settings_from(args, progress))
 
 
 def run_inspect(args: argparse.Namespace) -> bool:

@@ -45,7 +45,7 @@ def run_convert(args: argparse.Namespace) -> bool:
     """Converts between formats, which the paths' endings tell."""
     policy, rules = choices.policy_of(args), choices.rules_of(args)
     with output.progress_bar("Converting") as progress:
-        settings = choices.settings_of(args, progress)
+        settings = choices.settings_from(args, progress)
         tensors, written = converting.convert(
             args.src, args.dst, policy, rules, args.drop_optimizer, args.overwrite, settings
         )

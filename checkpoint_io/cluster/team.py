@@ -40,6 +40,19 @@ class Board(abc.ABC):
         """Frees the keys of the call before, once all workers have reached this one."""
 
 
+class _NoBoard(Board):
+    names, rank = ("This process",), 0
+
+    def put(self, key: str, value: str) -> bool:
+        return True
+
+    def get(self, key: str, seconds: float) -> str | None:
+        return None
+
+    def forget_earlier(self) -> None:
+        """Nothing is kept, since nobody listens."""
+
+
 class Team:
     """A stream of messages from each worker to the leader, and one from the leader to all.
 
@@ -56,6 +69,11 @@ class Team:
         self._read = [0] * self.size
         self._last_sent = time.monotonic()
         self._lock = threading.Lock()
+
+    @classmethod
+    def alone(cls) -> Team:
+        """The team of a single process."""
+        return cls(_NoBoard(), DEFAULT_TIMEOUT)
 
     def send(self, message: Message) -> None:
         """Sends to the leader, or as the leader to all."""
@@ -79,7 +97,8 @@ class Team:
                 while not done.wait(self._timeout / 8):
                     self.beat()
 
-        threading.Thread(target=keep_beating, name="shardwright-beat", daemon=True).start()
+        if self.size > 1:
+            threading.Thread(target=keep_beating, name="shardwright-beat", daemon=True).start()
         try:
             yield
         finally:
@@ -119,15 +138,22 @@ class Team:
 
     def exchange(self, own: Message) -> list[Message]:
         """Gives every worker the message of each."""
-        try:
+        with self.telling():
             if not self.leads:
                 self.send(own)
                 return list(self.receive()["all"])
             self.send({"all": (messages := self.gather(own))})
             return messages
-        except BaseException as error:
-            self.tell_failure(error)
-            raise
+
+    def await_commit(self) -> None:
+        """As another worker, waits for the leader's word that the save is committed."""
+        try:
+            self.receive()
+        except _Relayed as error:
+            # Giving up must keep a slow leader from committing. If it has begun to, hear it out.
+            if error._fault is not Fault.TIMEOUT or error.unreachable or self.decide("abort"):
+                raise
+            self.receive()
 
     def decide(self, verdict: str) -> bool:
         """Settles once whether the call commits or gives up. Returns whether `verdict` stands."""
@@ -135,8 +161,16 @@ class Team:
             self._reach(self._board.get, "verdict", self._timeout) == verdict
         )
 
-    def tell_failure(self, error: BaseException) -> None:
-        """Passes a failure on, naming this worker if it began here."""
+    @contextlib.contextmanager
+    def telling(self) -> Iterator[None]:
+        """Lets the other workers know of a failure, so that they need not wait."""
+        try:
+            yield
+        except BaseException as error:
+            self._tell(error)
+            raise
+
+    def _tell(self, error: BaseException) -> None:
         text = str(error)
         if not isinstance(error, _Relayed):
             text = printable(f"{self.names[self.rank]} failed: {text or type(error).__name__}")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpoint_io.restore.reader import LEAST_HELD, BundleReader
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.runtime.budget import LEAST_HELD
 from checkpoint_io.runtime.parallel import Scratch
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.transfer.targets import Match
@@ -24,7 +25,7 @@ def side_by_side(
     A few rows lie in a checksum block of every column slice, so such tensors are fetched in bands
     that fill the budget. The arrays are valid until the next step.
     """
-    whole, budget = tensors[0][1].box, tensors[0][0].settings.budget
+    whole, budget = tensors[0][1].box, tensors[0][0].settings.budget.total
     for reader, match in tensors:
         reader.check(match.requests(whole))
     buffers = {n: Scratch() for n, (r, m) in enumerate(tensors) if r.crosses(m.stored, [whole])}
@@ -33,8 +34,8 @@ def side_by_side(
 
     def read(number: int, box: Box, out: NDArray[Any]) -> NDArray[Any]:
         reader, match = tensors[number]
-        threads = reader.threads_beside(min(band_size, whole.size) * width) if width else None
-        reader.read(match.requests(box, out), None if number else meter, threads=threads)
+        with reader.settings.budget.holding(min(band_size, whole.size) * width):
+            reader.read(match.requests(box, out), None if number else meter)
         return out
 
     for band in geometry.runs(whole, 0, whole.size, band_size):

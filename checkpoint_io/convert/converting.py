@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from checkpoint_io.convert import npz_files, resharding, safetensors_files
 from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.manager.finding import expand, find_checkpoint
+from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.checks import check_storable, write_checkpoint
+from checkpoint_io.save.job import SaveJob
 from checkpoint_io.storage import Location, locate, scheme_of
 from sharding_policies import MaxShardSizePolicy, ShardingPolicy
 from sharding_policies.errors import printable
@@ -40,7 +40,7 @@ def open_any(path: str, settings: Settings, scratch: str | None = None) -> Itera
         with npz_files.open_archive(place, settings, scratch) as reader:
             yield reader
     else:
-        yield BundleReader(find_checkpoint(path, settings.storage_options), settings)
+        yield open_bundle(path, settings)
 
 
 def convert(
@@ -64,8 +64,7 @@ def convert(
         if not target.path.endswith((*_SAFETENSORS, npz_files.ENDING)):
             resharding.check_destination(target, overwrite)
             layout, sources = resharding.plan_copy(reader, policy, rules, drop_optimizer)
-            check_storable(layout)
-            write_checkpoint(target, layout, sources, settings)
+            resharding.write_copy(reader, SaveJob(target, layout, sources, settings))
             return len(sources), [target.path]
         _require_local(target)
         matches = resharding.select(reader, rules, drop_optimizer)

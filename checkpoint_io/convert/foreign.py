@@ -72,7 +72,7 @@ def refuse_unfit(matches: Sequence[Match], holds: Any, name: str) -> None:
 
 def copy_out(reader: BundleReader, match: Match, file: IO[bytes], meter: Meter) -> None:
     """Writes a tensor's elements in row-major order."""
-    limit = min(max(reader.settings.budget // 4, 1 << 20), 16 << 20)
+    limit = min(reader.settings.budget.batch, 16 << 20)
     for _, (values,) in bands.side_by_side([(reader, match)], limit // match.dtype.itemsize, meter):
         file.write(values.reshape(-1).view(np.uint8).data)
 

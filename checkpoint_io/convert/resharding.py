@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -14,15 +15,16 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.convert import graph_edits
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.keras.stored_graph import optimizer_nodes
-from checkpoint_io.manager.finding import expand, find_checkpoint
+from checkpoint_io.manager.finding import expand, open_bundle
+from checkpoint_io.manager.records import Record
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.rules import RestoreRules, require_rules
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
-from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
-from checkpoint_io.save.checks import check_prefix, check_storable, write_checkpoint
+from checkpoint_io.save.checks import check_prefix
+from checkpoint_io.save.job import SaveJob, run_save
 from checkpoint_io.storage import Location, PathLike, locate, scheme_of
 from checkpoint_io.transfer.sources import Source, array_source
 from checkpoint_io.transfer.targets import Match
@@ -58,9 +60,8 @@ def reshard(
             restore a float16 `ShardedVariable`.
         overwrite: Whether the destination may exist. It may be the source.
     """
-    background.wait()
     settings = Settings.of(memory_budget, durable, None, progress, storage_options)
-    reader = BundleReader(find_checkpoint(source, storage_options), settings)
+    reader = open_bundle(source, settings)
     target = locate(expand(destination), storage_options)
     model = _saved_model_folder(locate(expand(source), storage_options))
     folder = target.path
@@ -71,14 +72,20 @@ def reshard(
     if model is not None and not overwrite and target.storage.names(folder):
         raise CheckpointError(f"{printable(folder)} is not empty. {_OVERWRITE}", Fault.BAD_PATH)
     layout, sources = plan_copy(reader, policy, require_rules(rules), drop_optimizer, keep_slices)
-    check_storable(layout)
-    write_checkpoint(target, layout, sources, settings)
+    write_copy(reader, SaveJob(target, layout, sources, settings))
     if model is not None:
         _copy_rest(model, folder)
     return layout.to_plan()
 
 
 _OVERWRITE = "To replace it, pass --overwrite (overwrite=True)."
+
+
+def write_copy(reader: BundleReader, job: SaveJob) -> None:
+    """Saves a rewritten checkpoint with the step and the metrics that its manager recorded."""
+    record = Record.from_json(reader.header.record) if reader.header.record else None
+    name = os.path.basename(job.location.path)
+    run_save(job, dataclasses.replace(record, name=name).to_json() if record else "")
 
 
 def check_destination(target: Location, overwrite: bool) -> None:

@@ -28,7 +28,7 @@ def _stream(
     """The same box of each tensor, in row-major order."""
     matched = [(reader, Match.as_stored(tensor)) for reader, tensor in tensors]
     reader, match = matched[0]
-    elements = min(max(reader.settings.budget // _WORK_BYTES, 1 << 16), _MOST_ELEMENTS)
+    elements = min(max(reader.settings.budget.total // _WORK_BYTES, 1 << 16), _MOST_ELEMENTS)
     if match.dtype.itemsize:
         return bands.side_by_side(matched, elements, meter)
     return comparable.side_by_side(matched, elements * 8, meter)

@@ -81,6 +81,8 @@ class JaxTarget(Composite):
             shards.append(jax.device_put(self._blocks[box].value, place))
         del self._blocks
         self.array = jax.make_array_from_single_device_arrays(self._match.shape, sharding, shards)
-        wanted = getattr(self._like, "format", None)
-        if getattr(wanted, "layout", None) is not None and wanted != self.array.format:
+        name = "format" if hasattr(self.array, "format") else "layout"  # JAX 0.6 has other names.
+        wanted = getattr(self._like, name, None)
+        layout = getattr(wanted, "layout", None) or getattr(wanted, "device_local_layout", None)
+        if layout is not None and wanted != getattr(self.array, name):
             self.array = jax.device_put(self.array, wanted)

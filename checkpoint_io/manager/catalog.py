@@ -1,194 +1,271 @@
-"""The checkpoints in a manager's folder: finding them, listing them and retiring them."""
+"""The checkpoints in a manager's folder: finding them, listing them and retiring them.
+
+Only the state file makes a checkpoint ours to delete, by listing it. A checkpoint that is merely
+in the folder can be restored from, and is kept for good.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import ntpath
 import os
 import re
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from absl import logging
 
-from checkpoint_io.bundle import entries
+from checkpoint_io.bundle import entries, state_file
+from checkpoint_io.bundle.state_file import State
 from checkpoint_io.errors import FormatError, explained
-from checkpoint_io.manager import state_file
-from checkpoint_io.manager.retention import Record, Retention
+from checkpoint_io.manager.records import Entry, Notes, Record
+from checkpoint_io.manager.retention import Retention
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage import scheme_of
 from checkpoint_io.storage.base import Folders
 from sharding_policies.errors import printable
 
-
-def read_state(files: Folders, folder: str) -> state_file.State | None:
-    """The folder's state file, or None if it has none. Raises `FormatError` if it is damaged."""
-    path = os.path.join(folder, state_file.NAME)
-    with explained("read", path):
-        try:
-            size = files.size(path)
-            if size > state_file.MAX_BYTES:
-                raise FormatError(f"it is larger than the limit of {state_file.MAX_BYTES:,} bytes")
-            return state_file.decode(files.read(path, 0, size))
-        except (FileNotFoundError, EOFError):
-            return None
+_NO_STATE = State("", {})
 
 
-def resolve(listed: str, names: Iterable[str]) -> str:
-    """A listed path as a name in the folder, if it is there: the folder may have been moved."""
-    name = ntpath.basename(listed)  # It splits at either kind of slash.
-    return name if entries.index_path(name) in names else listed
+@dataclasses.dataclass(frozen=True)
+class View:
+    """What a folder has for one manager. A name is a path from the folder."""
+
+    listed: Sequence[str] = ()  # Oldest first.
+    candidates: Sequence[str] = ()  # In the order in which a restore tries them.
+    records: Sequence[Record] = ()  # Oldest first.
+    trouble: str = ""  # What is wrong with the state file.
 
 
 class Catalog:
-    """What a manager knows about its folder. `records` runs from oldest to newest.
+    """One manager's part of a folder: the checkpoints that are called `name` and a number."""
 
-    A checkpoint is ours to delete if it is in this folder, has our name, and either is listed in
-    the state file with a time or has our record in its header.
-    """
+    def __init__(self, files: Folders, folder: str, name: str | None) -> None:
+        self._files, self._folder = files, folder
+        self._state_path = os.path.join(folder, state_file.NAME)
+        self._name = self._within(name or "")
+        self._pattern = re.compile(r"(?!)" if name is None else re.escape(self._name) + r"-(-?\d+)")
+        self._lock = threading.Lock()
+        self._own: dict[str, Entry] = {}  # Those that are listed come last, in the list's order.
+        self._last_preserved: float | None = None
+        self._warned: set[str] = set()
+        self.refresh()
 
-    def __init__(self, files: Folders, folder: str, name: str, hours: float | None) -> None:
-        self._files = files
-        self._changing = threading.Lock()
-        self._folder = folder
-        self._pattern = re.compile(re.escape(name) + r"-(-?\d+)")
-        self._period = None if not hours else hours * 3600
-        self.records: list[Record] = []
-        self.foreign: set[str] = set()
-        self.damaged: set[str] = set()
-        self.last_preserved = time.time() - 1
-        self.trouble = ""  # What was wrong with the state file.
-        with explained("list", folder):
-            self._load(set(files.names(folder)))
+    def name_for(self, number: int) -> str:
+        """The name of our checkpoint with this number."""
+        return f"{self._name}-{number}"
 
-    def _load(self, names: set[str]) -> None:
-        try:
-            state = read_state(self._files, self._folder)
-        except FormatError as error:
-            state, self.trouble = None, f"is damaged: {error}"
-        indexed = (name.removesuffix(".index") for name in names if name.endswith(".index"))
-        own = {name: self._stored_record(name) for name in indexed if self._pattern.fullmatch(name)}
-        listed = {} if state is None else self._listed(state, names, own)
-        unlisted = [(name, record) for name, record in own.items() if name not in listed]
-        if state is None and own:
-            self.trouble = self.trouble or "is missing"
-            self.foreign |= {name for name, record in unlisted if record is None}
-            found = [record or Record(name, 0, self.number(name)) for name, record in unlisted]
-            self.last_preserved = min(record.time for record in found) - (self._period or 1)
-        else:
-            # A kill between a commit and the state file's update leaves one that is not listed.
-            found = [
-                record for _, record in unlisted if record and record.time > self.last_preserved
-            ]
-        found.sort(
-            key=lambda r: (0 if state is None and self.foreign else r.time, self.number(r.name))
-        )
-        self.records = [*found, *listed.values()]
-
-    def _listed(
-        self, state: state_file.State, names: set[str], own: dict[str, Record | None]
-    ) -> dict[str, Record]:
-        self.last_preserved = min(state.last_preserved, time.time())
-        noted = {record.name: record for record in state.records}
-        listed: dict[str, Record] = {}
-        for path, when in zip(state.paths, state.times, strict=True):
-            name = resolve(path, names)
-            stored, record = own.get(name), noted.get(name)
-            if stored is not None and (record is None or record.time != stored.time):
-                record = stored
-            # Stock TensorFlow never deletes what is no newer than the last preserved time.
-            if not self._pattern.fullmatch(name) or (
-                record is None and when <= state.last_preserved
-            ):
-                self.foreign.add(name)
-            listed.pop(name, None)
-            listed[name] = record or Record(name, when, self.number(name))
-        return listed
-
-    def _stored_record(self, name: str) -> Record | None:
-        try:
-            text = self._files.header(os.path.join(self._folder, name)).record
-        except (FormatError, FileNotFoundError):
-            return None  # A restore reports it.
-        record = Record.from_json(text) if text else None
-        return record if record and record.name == name else None  # Not a copy that someone made.
-
-    def number(self, name: str) -> int | None:
-        """The number in a name that has our pattern."""
-        match = self._pattern.fullmatch(name)
-        return int(match[1]) if match else None
-
-    def path(self, folder: str, name: str) -> str:
-        """The prefix of a record, below the folder as the user wrote it."""
-        return name if scheme_of(name) else os.path.join(folder, name)
-
-    def sound(self) -> list[Record]:
-        """The records that are not known to be damaged."""
-        return [record for record in self.records if record.name not in self.damaged]
-
-    def newest_first(self) -> list[Record]:
-        """The order to try a restore in: the state file's latest, then the others by age."""
-        older = self.records[-2::-1]
-        if not self.foreign:  # Whose times are not known.
-            older.sort(key=lambda record: record.time, reverse=True)
-        return self.records[-1:] + older
+    def next_order(self) -> int:
+        """A place in the order of saves that is after all of ours."""
+        return max((entry.record.order for entry in self._own.values()), default=0) + 1
 
     @shielded
-    def add(self, record: Record, retention: Retention, durable: bool) -> None:
+    def refresh(self, check_headers: bool = True) -> None:
+        """Looks at the folder as it is now."""
+        with self._lock:
+            self._read(check_headers)
+
+    @shielded
+    def add(self, record: Record, retention: Retention, damaged: set[str], durable: bool) -> None:
         """Lists a committed checkpoint, and then deletes those that have expired."""
-        with self._changing:
-            self._add(record, retention, durable)
+        doomed: list[str] = []
 
-    def _add(self, record: Record, retention: Retention, durable: bool) -> None:
-        self.foreign.discard(record.name)
-        self.damaged.discard(record.name)
-        records = [*(r for r in self.records if r.name != record.name), record]
-        ours = [r for r in records if r.name not in self.foreign]
-        # Damaged ones take no sound one's place, and go when they are older than all the latest.
-        expired = retention.expired([r for r in ours if r.name not in self.damaged])
-        expired += [r for r in retention.expired(ours) if r.name in self.damaged]
-        doomed, last_preserved = [], self.last_preserved
-        for old in expired:
-            due = self._period and old.time - self._period >= last_preserved
-            if due and old.name not in self.damaged:
-                last_preserved = old.time
-            else:
-                doomed.append(old.name)
-        gone = {old.name for old in expired}
-        self.records = [r for r in records if r.name not in gone]
-        self.last_preserved = last_preserved
-        self._write_state(durable)
+        def new_state() -> bytes:
+            self._read(check_headers=False)
+            earlier = self._own.pop(record.name, None)
+            preserved = earlier is not None and earlier.preserved
+            self._own[record.name] = Entry(record, time.time(), preserved=preserved)
+            listed = [entry for entry in self._own.values() if entry.is_listed]
+            after, self._last_preserved = retention.apply(
+                listed, self._last_preserved or 0, damaged
+            )
+            for entry in after:
+                self._own[entry.record.name] = entry
+                if not entry.is_listed and not entry.preserved:
+                    doomed.append(entry.record.name)
+            for name in filter(_is_inside, doomed):
+                del self._own[name]
+            return state_file.encode(self._state_with(record.name))
+
+        with self._lock:
+            with explained("write", self._state_path):
+                self._files.update(self._state_path, new_state, durable)
+            self.view = self._view_of(record.name, {}, "")
         for name in doomed:
+            if not _is_inside(name):
+                self._warn(f"Keeping the expired {name}, which is outside {self._folder}.")
+                continue
             try:
-                self._files.delete(os.path.join(self._folder, name))
+                self._files.delete(self._path(name))
             except OSError as error:
-                logging.warning("Could not delete the expired %s: %r", printable(name), error)
-
-    def to_message(self) -> dict[str, Any]:
-        """What other workers need to know, as JSON data."""
-        records = [record.to_json() for record in self.records]
-        sets = {"foreign": sorted(self.foreign), "damaged": sorted(self.damaged)}
-        return {"records": records, "trouble": self.trouble, **sets}
-
-    def take_message(self, message: Mapping[str, Any]) -> None:
-        """The inverse of `to_message`."""
-        self.records = list(filter(None, map(Record.from_json, message["records"])))
-        self.foreign, self.damaged = set(message["foreign"]), set(message["damaged"])
-        self.trouble = message["trouble"]
+                self._warn(f"Could not delete the expired {name}; remove it by hand: {error!r}")
 
     def forget_metrics(self) -> None:
         """Stops the present checkpoints from counting as the best."""
-        self.records = [dataclasses.replace(record, metrics={}) for record in self.records]
+        for name, entry in self._own.items():
+            record = dataclasses.replace(entry.record, metrics={})
+            self._own[name] = dataclasses.replace(entry, record=record)
+        self.refresh(check_headers=False)
 
-    def _write_state(self, durable: bool) -> None:
-        state = state_file.State(
-            [record.name for record in self.records],
-            [0 if record.name in self.foreign else record.time for record in self.records],
-            self.last_preserved,
-            [record for record in self.records if record.name not in self.foreign],
-        )
-        path = os.path.join(self._folder, state_file.NAME)
-        with explained("write", path):
-            self._files.replace(path, state_file.encode(state), durable)
+    def _read(self, check_headers: bool) -> None:
+        trouble = ""
+        try:
+            state = self._read_state()
+        except FormatError as error:
+            state, trouble = _NO_STATE, f"is damaged: {error}"
+        with explained("list", self._folder):
+            # After the state file, so that what another process has just listed is there.
+            inner = os.path.dirname(self._name)
+            files = self._files.names(self._path(inner) if inner else self._folder)
+            present = {os.path.join(inner, n[:-6]) for n in files if n.endswith(".index")}
+            listed = {self._resolve(path, present): stamp for path, stamp in state.stamps.items()}
+            latest = state.latest and self._resolve(state.latest, present)
+            self._notes = Notes.parse(state.comments)
+            # A manager lists its newest checkpoint last, with a time. A person does neither.
+            theirs = (
+                latest == next(reversed(listed), None)
+                and listed[latest] > 0
+                and _is_inside(latest)
+                and not self._pattern.fullmatch(latest)
+            )
+            floor = self._notes.last_preserved(self._name) if theirs else None
+            floor = state.last_preserved if floor is None else floor
+            self._take_own(present, listed, latest, floor, check_headers)
+        if self._last_preserved is None:
+            now = time.time()
+            self._last_preserved = now - 1 if state is _NO_STATE else min(floor, now)
+        others = {name: stamp for name, stamp in listed.items() if name not in self._own}
+        self._others = {
+            name: stamp
+            for name, stamp in others.items()
+            if _is_inside(name)
+            and (stamp > state.last_preserved or name in self._notes.records)
+            and (name in present or os.path.dirname(name) != inner)
+        }
+        if state is _NO_STATE and self._own:
+            trouble = trouble or "is missing"
+        self.view = self._view_of("" if theirs and self._own else latest, others, trouble)
+
+    def _read_state(self) -> State:
+        with explained("read", self._state_path):
+            try:
+                size = self._files.size(self._state_path)
+                state_file.check_size(size)
+                return state_file.decode(self._files.read_whole(self._state_path))
+            except FileNotFoundError:
+                return _NO_STATE
+
+    def _take_own(
+        self, present: set[str], listed: Mapping[str, float], latest: str, floor: float, check: bool
+    ) -> None:
+        """Works out which of our checkpoints there are, and which of them are ours to delete."""
+        known = {name: entry for name, entry in self._own.items() if entry.is_listed}
+        notes, now = self._notes, time.time()
+        if not notes.has(self._name) and known.keys().isdisjoint(listed) and _is_inside(latest):
+            # Another saver has replaced the whole file, which is not the user's word on our list.
+            listed = {**{name: 0 for name in known if name in present}, **listed}
+        found = sorted(filter(self._pattern.fullmatch, present - listed.keys()), key=self._number)
+        own = {}
+        for name in [*found, *filter(self._pattern.fullmatch, listed)]:
+            record = self._record(name, check and name in listed)
+            held, preserved = notes.standing(self._name, name)
+            if name in notes.records and not notes.has(self._name):
+                held = listed.get(name, math.inf) <= floor  # The first release noted no standing.
+            stamp = None
+            if name in listed and name in known and known[name].record is record:
+                stamp, held, preserved = known[name].stamp, known[name].held, known[name].preserved
+            elif name in listed and (held or min(listed[name], now) > floor):
+                # Stock TensorFlow keeps whatever fails this test, also when the clock is behind.
+                stamp = min(listed[name], now)
+            own[name] = Entry(record, stamp, held, preserved)
+        self._own = own
+
+    def _record(self, name: str, check: bool) -> Record:
+        """The state file's record, unless the checkpoint has been saved again since."""
+        noted = stored = self._notes.records.get(name)
+        if noted is None or check:
+            stored = self._stored_record(name) or noted
+        stored = stored or Record(name, 0, self._number(name))
+        mine = self._own[name].record if name in self._own else None
+        return next(r for r in (mine, noted, stored) if r and r.is_same_save(stored))
+
+    def _stored_record(self, name: str) -> Record | None:
+        try:
+            text = self._files.header(self._path(name)).record
+        except (FormatError, FileNotFoundError):
+            return None  # A restore reports it.
+        record = Record.from_json(text) if text else None
+        if record is None or record.name != os.path.basename(name):  # A copy that someone made.
+            return None
+        return dataclasses.replace(record, name=name)
+
+    def _resolve(self, path: str, present: set[str]) -> str:
+        """A listed path as a name in the folder, which may have been moved or copied."""
+        name = self._within(path)
+        namesake = os.path.join(os.path.dirname(self._name), ntpath.basename(path))
+        if name == namesake or namesake not in present:
+            return name
+        if _root(self._path(name)) == _root(self._folder):
+            there, here = (entries.index_path(self._path(n)) for n in (name, namesake))
+            try:
+                if self._files.read_whole(there) != self._files.read_whole(here):
+                    self._warn(
+                        f"Following the state file of {self._folder} to {path}, although the "
+                        f"folder has a different {namesake}."
+                    )
+                    return name
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                return namesake
+        return namesake
+
+    def _view_of(self, latest: str, others: Mapping[str, float], trouble: str) -> View:
+        """`latest` is the state file's choice, if we are to follow it."""
+        own = list(self._own.values())
+        listed = [entry.record.name for entry in own if entry.is_listed]
+        records = [entry.record for entry in own]
+        if all(record.order for record in records):
+            records.sort(key=lambda record: record.order)
+        if not own:
+            records = [self._notes.records.get(name) or Record(name, 0) for name in others]
+            listed = [name for name, stamp in others.items() if stamp > 0]
+        names = [record.name for record in records]
+        if trouble and not listed:
+            listed = names
+        latest = latest or next(reversed(listed or names), "")
+        # What is newer than the chosen one was passed over, perhaps on purpose, so it comes last.
+        cut = names.index(latest) if latest in names else len(names)
+        candidates = [latest, *names[:cut][::-1], *names[cut + 1 :]] if latest else []
+        return View(listed, candidates, records, trouble)
+
+    def _state_with(self, latest: str) -> State:
+        own = {name: e.stamp for name, e in self._own.items() if e.stamp is not None}
+        floor = self._last_preserved or 0
+        comments = self._notes.rewritten(self._name, self._pattern, self._own.values(), floor)
+        return State(latest, {**self._others, **own}, floor, comments)
+
+    def _within(self, path: str) -> str:
+        return path.removeprefix(os.path.join(self._folder, "")).removeprefix("./")
+
+    def _path(self, name: str) -> str:
+        return name if scheme_of(name) else os.path.join(self._folder, name)
+
+    def _number(self, name: str) -> int:
+        match = self._pattern.fullmatch(name)
+        return int(match[1]) if match else 0
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logging.warning("%s", printable(message))
+
+
+def _is_inside(name: str) -> bool:
+    return not (scheme_of(name) or os.path.isabs(name) or ".." in name.split(os.sep))
+
+
+def _root(path: str) -> list[str]:
+    """The scheme and the bucket of a URL."""
+    return path.split("/")[:3] if scheme_of(path) else []

@@ -10,9 +10,12 @@ from typing import Any
 
 from absl import logging
 
-from checkpoint_io.bundle import entries, table
-from checkpoint_io.errors import CheckpointError, Fault, FormatError, explained
-from checkpoint_io.manager import catalog, state_file
+from checkpoint_io.bundle import entries, state_file, table
+from checkpoint_io.errors import CheckpointError, Fault, explained
+from checkpoint_io.manager.catalog import Catalog
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.runtime import background
+from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location, PathLike, locate, scheme_of
 from sharding_policies.errors import listing, printable
 
@@ -45,14 +48,22 @@ def expand(path: PathLike) -> str:
 
 def find_checkpoint(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Location:
     """The prefix, from itself, one of its files, a manager's folder or a SavedModel's folder."""
-    place = locate(expand(path), storage_options)
-    with explained("read", place.path):
-        prefix = _prefix_in(place)
-        found = Location(place.storage, prefix)
-        index = entries.index_path(prefix)
-        if Location(place.storage, index).exists() and _ends(place, index)[0].startswith(_LFS):
-            raise _not_a_checkpoint(index, _BY_START[_LFS])
-    return found
+    background.wait()  # It may be writing the very checkpoint.
+    place = locate(path, storage_options)
+    if not Location(place.storage, entries.index_path(place.path)).exists():
+        place = locate(expand(path), storage_options)
+        with explained("read", place.path):
+            place = Location(place.storage, _prefix_in(place))
+    index = Location(place.storage, entries.index_path(place.path))
+    if not scheme_of(index.path) and os.path.isfile(index.path):
+        with explained("read", index.path):
+            refuse_pointer(index)
+    return place
+
+
+def open_bundle(path: PathLike, settings: Settings) -> BundleReader:
+    """Opens the checkpoint that a path stands for."""
+    return BundleReader(find_checkpoint(path, settings.storage_options), settings)
 
 
 def _prefix_in(place: Location) -> str:
@@ -77,19 +88,18 @@ def _latest_in(place: Location) -> str:
     found = sorted(
         (n.removesuffix(".index") for n in names if n.endswith(".index")), key=_by_number
     )
-    trouble = "has no state file"
-    try:
-        if state := catalog.read_state(place.storage, folder):
-            name = catalog.resolve(state.paths[-1], names)
-            prefix = os.path.join(folder, name)
-            if scheme_of(name) or not Location(place.storage, entries.index_path(prefix)).exists():
-                trouble = f"lists {name}, which is not there"
-                if not found and Location(place.storage, prefix).exists():
-                    raise _not_a_checkpoint(prefix, _kind_of_file(Location(place.storage, prefix)))
-            else:
-                return prefix
-    except FormatError as error:
-        trouble = f"has a damaged state file: {error}"
+    view = Catalog(place.storage, folder, None).view
+    trouble = f"has a state file that {view.trouble}" if view.trouble else "has no state file"
+    for name in view.candidates[:1]:
+        latest = Location(place.storage, os.path.join(folder, name))
+        if (
+            not scheme_of(name)
+            and Location(place.storage, entries.index_path(latest.path)).exists()
+        ):
+            return latest.path
+        if not found and latest.exists():
+            raise _not_a_checkpoint(latest.path, _kind_of_file(latest))
+        trouble = f"lists {name}, which is not there"
     if len({_by_number(name)[0] for name in found}) == 1:
         if len(found) > 1:
             logging.warning("%s", printable(f"{folder} {trouble}. Using {found[-1]}."))

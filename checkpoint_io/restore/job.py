@@ -32,8 +32,6 @@ from sharding_policies.geometry import Box
 # What Python and TensorFlow spend on each string besides its bytes, and on each staged array.
 _STRING_OVERHEAD = 128
 _ARRAY_OVERHEAD = 512
-# The budget is shared by reads under way, staged values, and the copy that a framework makes.
-_STAGING_SHARE = 4
 _MOST_HOSTS_AT_ONCE = 64
 
 
@@ -107,14 +105,10 @@ def restore(
     meter.finish()
 
 
-def _staging_limit(reader: BundleReader) -> int:
-    return max(reader.settings.budget // _STAGING_SHARE, 1 << 20)
-
-
 def _batches(reader: BundleReader, targets: Sequence[Target]) -> list[list[Whole]]:
     """The whole targets, in groups that are staged together. The first is within the limit."""
     batches: list[list[Whole]] = [[]]
-    staged, limit = 0, _staging_limit(reader)
+    staged, limit = 0, reader.settings.budget.batch
     for target in targets:
         if isinstance(target, Whole):
             cost = sum(_cost(reader, match, box) + _ARRAY_OVERHEAD for match, box in target.parts)
@@ -158,8 +152,10 @@ def _fill(
     meter: Meter,
     changed: list[Target],
 ) -> None:
+    budget = reader.settings.budget
     for batch in batches:
-        _fill_batch(reader, batch, meter, changed)
+        with budget.holding(2 * budget.batch):  # With the framework's copy.
+            _fill_batch(reader, batch, meter, changed)
 
     in_place = [target for target in targets if isinstance(target, InPlace)]
     changed += in_place
@@ -174,7 +170,8 @@ def _fill(
     for target in targets:
         if isinstance(target, Piecewise):
             changed.append(target)
-            _fill_piecewise(reader, target, meter, _staging_limit(reader))
+            with budget.holding(2 * budget.batch):
+                _fill_piecewise(reader, target, meter, budget.batch)
         elif isinstance(target, Composite):
             inner = target.open()
             _fill(reader, inner, _batches(reader, inner), meter, [])

@@ -36,11 +36,6 @@ _MISSING, _SHORT = "the file is missing", "it ends at byte"
 # How the problems begin that are those of a file, and so of many tensors at once.
 FILE_PROBLEMS = (_MISSING, _SHORT, VANISHED)
 
-# Both come out of the 64 MiB that the memory bound allows beyond the budget: what a rewrite may
-# hold of a tensor under any budget, and what its threads may use while that fills the budget.
-LEAST_HELD = 16 << 20
-SPARE_BYTES = 24 << 20
-
 
 @dataclasses.dataclass(frozen=True)
 class Damage:
@@ -155,11 +150,6 @@ class BundleReader:
         need.trusted = self._fetcher.trusts(need)
         self._fetch([need], None, self.refuse, threads=1)
 
-    def threads_beside(self, held: int) -> int:
-        """How many threads may read while the caller holds that many bytes of values."""
-        storage, room = self._storage, max(self.settings.budget - held, SPARE_BYTES)
-        return max(min(storage.read_threads, room // (storage.read_bytes * storage.copies)), 1)
-
     def crosses(self, tensor: StoredTensor, boxes: Iterable[Box]) -> bool:
         """Whether some box and some stored piece share elements that lie apart in either."""
         return any(
@@ -179,16 +169,16 @@ class BundleReader:
             file = self.data_path(flaw.need.piece.shard)
             report(Damage(file, flaw.need.tensor.key, flaw.box, flaw.problem), flaw.fault)
 
-        # Half of the budget; callers stage values in the rest.
-        share = dataclasses.replace(self.settings, budget=self.settings.budget // 2)
-        each = share.budget // (storage.read_threads * storage.copies)
+        budget = self.settings.budget
+        each = budget.total // (2 * storage.read_threads * storage.copies)  # Half is for staging.
         read_bytes = max(min(storage.read_bytes, each) // BLOCK_BYTES, 1) * BLOCK_BYTES
         chunks = (chunk for need in needs for chunk in chunks_of(need, read_bytes))
-        with explained("read", self.prefix):
+        admitted = budget.workers(threads or storage.read_threads, read_bytes * storage.copies)
+        with explained("read", self.prefix), admitted as workers:
             run_jobs(
                 merge(chunks, read_bytes, storage.gap_bytes),
                 lambda group, scratch: fetcher.fetch(group, scratch, on_flaw, meter),
-                threads or share.threads(storage.read_threads, read_bytes * storage.copies),
+                workers,
             )
         for need in needs:
             fetcher.conclude(need, on_flaw)

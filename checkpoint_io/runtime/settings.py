@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from checkpoint_io.runtime.budget import Budget
 from sharding_policies.sizes import parse_size
 
 DEFAULT_BUDGET = 256 << 20
@@ -19,7 +20,7 @@ Progress = Callable[[int, int], object]
 class Settings:
     """Checked settings; see `CheckpointOptions` for their meaning."""
 
-    budget: int = DEFAULT_BUDGET
+    budget: Budget = dataclasses.field(default_factory=lambda: Budget(DEFAULT_BUDGET))
     durable: bool = True
     verify_first: bool | None = None
     progress: Progress | None = None
@@ -41,12 +42,8 @@ class Settings:
             raise TypeError(
                 f"storage_options must be a dict, not a {type(storage_options).__name__}."
             )
-        budget = parse_size(memory_budget, "memory_budget")
+        budget = Budget(parse_size(memory_budget, "memory_budget"))
         return cls(budget, durable, verify_first, progress, storage_options)
-
-    def threads(self, most: int, bytes_each: int) -> int:
-        """How many workers fit in the budget."""
-        return max(min(most, self.budget // max(bytes_each, 1)), 1)
 
 
 class Meter:

@@ -1,29 +1,18 @@
-"""A save from start to end: check, plan, write, commit."""
+"""Refuses, before a byte is written, what could not be stored or read back."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 from checkpoint_io.bundle import entries
-from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
-from checkpoint_io.bundle.index_writer import IndexWriter
-from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
-from checkpoint_io.save.writer import write_shards
+from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.storage import Location, scheme_of
-from checkpoint_io.storage.base import Transaction
-from checkpoint_io.transfer.sources import Source
-from sharding_policies import dtypes, geometry, limits
+from sharding_policies import geometry, limits
 from sharding_policies.errors import printable
 from sharding_policies.geometry import BoxIndex
 from sharding_policies.tensors import TensorInfo
-from sharding_policies.validation import Cut, Layout
-
-# Writes some of the numbered shards by other means, and takes those out of the dict.
-Delegate = Callable[[Transaction, dict[int, Sequence[Cut]]], list[tuple[int, StoredPiece]]]
+from sharding_policies.validation import Layout
 
 
 def check_prefix(location: Location) -> None:
@@ -80,39 +69,3 @@ def _problem(key: str, first: TensorInfo, others: Sequence[TensorInfo]) -> str:
     if any(sum(map(int.__lt__, box.stop, ends)) > limits.MAX_SLICED_RANK for box in boxes):
         return f"it is cut along more than {limits.MAX_SLICED_RANK} axes"
     return ""
-
-
-def gather(
-    infos: Sequence[TensorInfo], pieces: Iterable[tuple[int, StoredPiece]]
-) -> list[StoredTensor]:
-    """Sorts written pieces by tensor."""
-    tensors: dict[str, StoredTensor] = {}
-    for number, piece in pieces:
-        info = infos[number]
-        if info.key not in tensors:
-            dtype = dtypes.BY_NAME[info.dtype]
-            tensors[info.key] = StoredTensor(info.key, dtype, info.shape, [], info._sharding)
-        tensors[info.key].pieces.append(piece)
-    return list(tensors.values())
-
-
-@shielded
-def write_checkpoint(
-    location: Location,
-    layout: Layout,
-    sources: Sequence[Source],
-    settings: Settings,
-    record: str = "",
-    delegate: Delegate | None = None,
-) -> None:
-    """Writes the files of a checked layout and commits them, or leaves the prefix as it was."""
-    # Even a checkpoint of nothing has a data file, so that tools find one.
-    shards = dict(enumerate(layout.shards)) or {0: []}
-    with explained("save", location.path):
-        begun = location.storage.begin(location.path, len(shards), settings.durable)
-        with contextlib.closing(begun) as transaction:
-            pieces = delegate(transaction, shards) if delegate else []
-            pieces += write_shards(location.storage, transaction, shards, sources, settings)
-            index = IndexWriter(gather(layout.tensors, pieces), layout.policy, record)
-            stop_if_cancelled()
-            transaction.commit(index.encode)

@@ -6,10 +6,12 @@ boxes in one go reads each block once for all of them.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_source import StoredSource
+from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.parallel import Scratch
 from checkpoint_io.transfer.sources import Source
 from checkpoint_io.transfer.targets import Request
@@ -40,8 +42,11 @@ def assign_rounds(
     return rounds
 
 
-def gather(cuts: Sequence[Cut], sources: Mapping[int, Source] | Sequence[Source]) -> int:
-    """Fetches boxes that the sources will be asked for once each. Returns the bytes they take."""
+@contextlib.contextmanager
+def gathered(
+    cuts: Sequence[Cut], sources: Mapping[int, Source] | Sequence[Source], budget: Budget
+) -> Iterator[None]:
+    """Fetches boxes that the sources will be asked for once each, within the block."""
     sizes = [box.size * dtypes.BY_NAME[sources[n].info.dtype].itemsize for n, box in cuts]
     held = sum(sizes) + _WIDEST_ELEMENT * len(sizes)
     buffer, position = Scratch().take(held), 0
@@ -51,6 +56,8 @@ def gather(cuts: Sequence[Cut], sources: Mapping[int, Source] | Sequence[Source]
             own = source.expect(box, buffer[position : position + size])
             requests.setdefault(source.reader, []).extend(own)
         position += size + -size % _WIDEST_ELEMENT
-    for reader, wanted in requests.items():
-        reader.read(wanted, threads=reader.threads_beside(held))
-    return held
+    del buffer  # It goes with the last box that is read.
+    with budget.holding(held):
+        while requests:
+            BundleReader.read(*requests.popitem())
+        yield

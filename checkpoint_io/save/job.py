@@ -1,14 +1,15 @@
-"""A save by several workers: each writes its own files, and the leader commits them all once."""
+"""A save: each worker writes its own files, and the leader commits them all once.
+
+A single process is a team of one, and its own leader.
+"""
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
@@ -16,80 +17,73 @@ from checkpoint_io.cluster.team import Message, Team
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
-from checkpoint_io.save.checks import check_entry_count, gather
+from checkpoint_io.save import checks, reports
 from checkpoint_io.save.writer import write_shards
 from checkpoint_io.storage import Location
 from checkpoint_io.storage.base import Staging
 from checkpoint_io.transfer.sources import Source
-from sharding_policies import dtypes, geometry, limits
-from sharding_policies.cover import find_cover_fault
+from sharding_policies import limits
 from sharding_policies.errors import listing, printable
-from sharding_policies.geometry import Box
-from sharding_policies.tensors import Piece
-from sharding_policies.validation import Layout
+from sharding_policies.validation import Cut, Layout
+
+# Has other hosts write some of the numbered shards, and takes those out of the dict.
+Delegate = Callable[[Staging, dict[int, Sequence[Cut]]], list[tuple[int, StoredPiece]]]
 
 _AGREEMENTS = {"name": "prefix", "policy": "policy", "tensors": "variables, dtypes or shapes"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
-    """What one worker writes, and a fingerprint of the tensors that all workers must have."""
+class SaveJob:
+    """One worker's part of a save. Making one refuses what could not be stored or read back."""
 
-    layout: Layout
+    location: Location
+    layout: Layout  # The policy's checked plan, for `sources`.
     sources: Sequence[Source]
-    fingerprint: str
+    settings: Settings
+    team: Team = dataclasses.field(default_factory=Team.alone)
+    fingerprint: str = ""  # Of the tensors that all workers must have.
+    delegate: Delegate | None = None
 
-
-@contextlib.contextmanager
-def telling(team: Team | None) -> Iterator[None]:
-    """Lets the other workers know if this one fails, so that they need not wait."""
-    try:
-        yield
-    except BaseException as error:
-        if team is not None:
-            team.tell_failure(error)
-        raise
+    def __post_init__(self) -> None:
+        checks.check_prefix(self.location)
+        checks.check_storable(self.layout)
 
 
 @shielded
-def write_together(
-    team: Team, location: Location, share: Share, settings: Settings, record: str
-) -> None:
-    """Every worker calls this. It returns on all once the checkpoint is committed, or raises."""
+def run_save(job: SaveJob, record: str = "") -> None:
+    """Returns, on every worker, once the checkpoint is committed with a manager's `record`.
+
+    Otherwise it raises, and leaves the prefix as it was.
+    """
     hello = {
-        "name": os.path.basename(location.path),
-        "policy": share.layout.policy,
-        "tensors": share.fingerprint,
-        "files": len(share.layout.shards),
+        "name": os.path.basename(job.location.path),
+        "policy": job.layout.policy,
+        "tensors": job.fingerprint,
+        "files": len(_shards(job)),
     }
-
-    def report_progress(done: int, total: int, own: Any = settings.progress) -> None:
-        team.beat()
-        if own is not None:
-            own(done, total)
-
-    settings = dataclasses.replace(settings, progress=report_progress)
-    with contextlib.ExitStack() as closing, telling(team), explained("save", location.path):
-        if team.leads:
-            _lead(team, location, share, settings, hello, record, closing)
+    # The others hear of a failure before the files are cleared.
+    with (
+        contextlib.ExitStack() as closing,
+        job.team.telling(),
+        explained("save", job.location.path),
+    ):
+        if job.team.leads:
+            _lead(job, hello, record, closing)
         else:
-            _follow(team, location, share, settings, hello)
+            _follow(job, hello)
 
 
-def _lead(
-    team: Team,
-    location: Location,
-    share: Share,
-    settings: Settings,
-    hello: Message,
-    record: str,
-    closing: contextlib.ExitStack,
-) -> None:
+def _shards(job: SaveJob) -> Sequence[Sequence[Cut]]:
+    """Even a checkpoint of nothing has a data file, so that tools find one."""
+    return job.layout.shards or [[]] * job.team.leads
+
+
+def _lead(job: SaveJob, hello: Message, record: str, closing: contextlib.ExitStack) -> None:
+    team, location = job.team, job.location
     hellos = team.gather(hello)
     for field, what in _AGREEMENTS.items():
-        if others := [
-            name for name, h in zip(team.names, hellos, strict=True) if h[field] != hello[field]
-        ]:
+        pairs = zip(team.names, hellos, strict=True)
+        if others := [name for name, theirs in pairs if theirs[field] != hello[field]]:
             raise CheckpointError(
                 f"The workers disagree on the plan: the {what} of {listing(others)} and of "
                 f"{team.names[0]} differ. Every worker must make the same call with the same path."
@@ -99,11 +93,13 @@ def _lead(
         raise CheckpointError(
             f"The workers plan {firsts[-1]:,} files; the limit is {limits.MAX_SHARDS:,}."
         )
-    transaction = location.storage.begin(location.path, firsts[-1], settings.durable)
+    transaction = location.storage.begin(location.path, firsts[-1], job.settings.durable)
     closing.callback(transaction.close)
     team.send({"token": transaction.token, "firsts": firsts})
-    reports = team.gather(_write(location, transaction, share, 0, settings))
-    index = IndexWriter(merge_reports(reports), share.layout.policy, record)
+    tensors = _write(job, transaction, 0)
+    if team.size > 1:
+        tensors = reports.merge(team.gather(reports.encode(tensors)))
+    index = IndexWriter(tensors, job.layout.policy, record)
     stop_if_cancelled()
     if not team.decide("commit"):
         raise CheckpointError(
@@ -114,13 +110,12 @@ def _lead(
     team.send({"committed": True})
 
 
-def _follow(
-    team: Team, location: Location, share: Share, settings: Settings, hello: Message
-) -> None:
+def _follow(job: SaveJob, hello: Message) -> None:
+    team, location = job.team, job.location
     team.send(hello)
     start = team.receive()
     try:
-        staging = location.storage.join(location.path, start["token"], settings.durable)
+        staging = location.storage.join(location.path, start["token"], job.settings.durable)
     except FileNotFoundError:
         raise CheckpointError(
             f"{team.names[team.rank]} shares no folder with {team.names[0]} at "
@@ -129,69 +124,21 @@ def _follow(
             Fault.BAD_PATH,
         ) from None
     try:
-        team.send(_write(location, staging, share, start["firsts"][team.rank], settings))
+        team.send(reports.encode(_write(job, staging, start["firsts"][team.rank])))
     except FileNotFoundError:
         team.receive()  # The leader has given up and removed the files; this raises its reason.
         raise
-    try:
-        team.receive()
-    except CheckpointError as error:
-        # Giving up must keep a slow leader from committing. If it has begun to, hear it out.
-        if (
-            error._fault is not Fault.TIMEOUT
-            or getattr(error, "unreachable", False)
-            or team.decide("abort")
-        ):
-            raise
-        team.receive()
+    team.await_commit()
 
 
-def _write(
-    location: Location, staging: Staging, share: Share, first: int, settings: Settings
-) -> Message:
-    shards = dict(enumerate(share.layout.shards, start=first))
-    pieces = write_shards(location.storage, staging, shards, share.sources, settings)
-    return encode_report(gather(share.layout.tensors, pieces))
+def _write(job: SaveJob, staging: Staging, first: int) -> list[StoredTensor]:
+    def on_progress(done: int, total: int) -> None:
+        job.team.beat()
+        if job.settings.progress is not None:
+            job.settings.progress(done, total)
 
-
-def encode_report(tensors: Sequence[StoredTensor]) -> Message:
-    """What a worker has written, as JSON data."""
-    rows = []
-    for tensor in tensors:
-        pieces = [
-            [
-                p.box.start,
-                p.box.shape,
-                p.shard,
-                p.offset,
-                p.size,
-                p.crc,
-                p.block_bytes,
-                base64.b64encode(p.block_crcs).decode(),
-                sorted(p.dashed),
-            ]
-            for p in tensor.pieces
-        ]
-        rows.append([tensor.key, tensor.dtype.name, tensor.shape, tensor.sharding, pieces])
-    return {"tensors": rows}
-
-
-def merge_reports(reports: Sequence[Message]) -> list[StoredTensor]:
-    """Joins the workers' reports, and checks that together they hold every element once."""
-    tensors: dict[str, StoredTensor] = {}
-    for report in reports:
-        for key, dtype, shape, sharding, pieces in report["tensors"]:
-            if key not in tensors:
-                tensors[key] = StoredTensor(key, dtypes.BY_NAME[dtype], tuple(shape), [], sharding)
-            for start, lengths, *numbers, sums, dashed in pieces:
-                piece = StoredPiece(Box(start, lengths), *numbers)
-                piece.block_crcs, piece.dashed = base64.b64decode(sums), frozenset(dashed)
-                tensors[key].pieces.append(piece)
-    for key, tensor in tensors.items():
-        if fault := find_cover_fault(geometry.whole(tensor.shape), [p.box for p in tensor.pieces]):
-            who = "several workers" if fault.repeated else "no worker"
-            raise CheckpointError(
-                f"The workers disagree on the plan: {who} wrote {Piece(key, fault.box)}."
-            )
-    check_entry_count(sum(len(t.pieces) + (len(t.pieces) > 1) for t in tensors.values()))
-    return list(tensors.values())
+    shards = dict(enumerate(_shards(job), start=first))
+    pieces = job.delegate(staging, shards) if job.delegate else []
+    settings = dataclasses.replace(job.settings, progress=on_progress)
+    pieces += write_shards(job.location.storage, staging, shards, job.sources, settings)
+    return reports.by_tensor(job.layout.tensors, pieces)

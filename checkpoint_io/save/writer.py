@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from checkpoint_io.bundle import checksums
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece
-from checkpoint_io.restore.reader import LEAST_HELD, SPARE_BYTES
+from checkpoint_io.runtime.budget import LEAST_HELD, SPARE_BYTES
 from checkpoint_io.runtime.parallel import Bytes, CrowdLock, Scratch, run_jobs
 from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.save import gathering
@@ -79,15 +79,16 @@ def write_shards(
     widest = max((min(file.window, file.size) for file in files), default=0)
     views = all(sources[entry.tensor].is_view for file in files for entry in file.entries)
     copies = storage.copies + (0 if views else 2)
-    limit = max(settings.budget - max(widest * copies - SPARE_BYTES, 0), LEAST_HELD)
+    budget = settings.budget
+    limit = max(budget.total - max(widest * copies - SPARE_BYTES, 0), LEAST_HELD)
     rounds = gathering.assign_rounds(itertools.chain(*shards.values()), sources, limit)
     try:
         for windows, cuts in _batches(files, rounds, limit, isinstance(storage, LocalStorage)):
-            left = settings
-            if cuts:
-                room = max(settings.budget - gathering.gather(cuts, sources), SPARE_BYTES)
-                left = dataclasses.replace(settings, budget=min(room, settings.budget))
-            run_jobs(windows, writer.write, left.threads(storage.write_threads, widest * copies))
+            with (
+                gathering.gathered(cuts, sources, budget),
+                budget.workers(storage.write_threads, widest * copies) as workers,
+            ):
+                run_jobs(windows, writer.write, workers)
         run_jobs(writer.unfinished, lambda file, _: file.finish(), storage.write_threads)
     except BaseException:
         for file in files:
@@ -115,7 +116,7 @@ def _arrange(
             stored.dashed = source.dashed
         entries.append(_Entry(tensor, stored))
         offset += stored.size
-    window = storage.window_bytes(offset, settings.budget)
+    window = storage.window_bytes(offset, settings.budget.total)
     return _File(shard, offset, entries, window)
 
 

@@ -36,15 +36,6 @@ class Location:
                 return False
         return True
 
-    def spelled(self, given: str) -> str:
-        """The path as the user gave it, unless a `chdir` has made that lead elsewhere."""
-        try:
-            is_relative = not scheme_of(given) and not os.path.isabs(given)
-            moved = is_relative and os.path.join(os.getcwd(), given) != self.path
-        except FileNotFoundError:  # The working directory is gone.
-            moved = True
-        return self.path if moved else given
-
     def saved_model_variables(self) -> str | None:
         """The checkpoint prefix inside, if this is a SavedModel's folder."""
         if self.exists("saved_model.pb") or self.exists("saved_model.pbtxt"):
@@ -56,6 +47,16 @@ def scheme_of(path: str) -> str:
     """The "s3" of "s3://bucket/name"; empty for a plain path."""
     match = _SCHEME.match(path)
     return match[1] if match else ""
+
+
+def spelled(given: str, located: str) -> str:
+    """A path as the user gave it, unless a `chdir` has made that lead elsewhere."""
+    if scheme_of(given) or os.path.isabs(given):
+        return given
+    try:
+        return given if os.path.join(os.getcwd(), given or ".") == located else located
+    except FileNotFoundError:  # The working directory is gone.
+        return located
 
 
 def can_locate(path: str) -> bool:

@@ -82,8 +82,8 @@ class Folders(abc.ABC):
         """The names in a folder; none if it does not exist."""
 
     @abc.abstractmethod
-    def replace(self, path: str, data: bytes, durable: bool) -> None:
-        """Writes a small file in one step."""
+    def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
+        """Writes a small file in one step. Where there are locks, updates take turns."""
 
     @abc.abstractmethod
     def delete(self, prefix: str) -> None:
@@ -94,6 +94,17 @@ class Folders(abc.ABC):
         buffer = bytearray(size)
         self.read_into(path, offset, [buffer])
         return bytes(buffer)
+
+    def read_whole(self, path: str) -> bytes:
+        """A small file, even if it is being replaced."""
+        while True:
+            size = self.size(path)
+            try:
+                data = self.read(path, 0, size)
+            except EOFError:
+                data = b""
+            if self.size(path) == size:
+                return data
 
     def header(self, prefix: str) -> entries.Header:
         """The header of a checkpoint's index. Raises `FormatError` if it is damaged."""

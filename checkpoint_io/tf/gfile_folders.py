@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -46,10 +46,10 @@ class GFileFolders(Folders):
             names = gfile.listdir(folder) if gfile.exists(folder) else []
             return [name.lstrip("/") for name in names]
 
-    def replace(self, path: str, data: bytes, durable: bool) -> None:
+    def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
         with _os_errors():
             with gfile.GFile(f"{path}.new", "wb") as file:
-                file.write(data)
+                file.write(new_data())
             gfile.rename(f"{path}.new", path, overwrite=True)
 
     def delete(self, prefix: str) -> None:

@@ -79,9 +79,7 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
             )
         self.cluster_timeout = cluster_timeout
         self.storage_options = storage_options
-        self._record = ""  # Set by the manager, for the checkpoint's header.
-        self._extra_items: Sequence[Any] = ()  # Set by the Keras callback.
-        self.memory_budget = self._settings().budget
+        self.memory_budget = settings_of(self).budget.total
 
     @property
     def policy(self) -> Any:
@@ -92,13 +90,15 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
     def policy(self, policy: Any) -> None:
         self.experimental_sharding_callback = require_callback(policy)
 
-    def _settings(self) -> Settings:
-        return Settings.of(
-            self.memory_budget, self.durable, self.verify_first, self.progress, self.storage_options
-        )
-
     def __copy__(self) -> CheckpointOptions:
         return _copy_into(object.__new__(type(self)), self)
+
+
+def settings_of(own: CheckpointOptions) -> Settings:
+    """The settings, with a new budget, for one save or restore."""
+    return Settings.of(
+        own.memory_budget, own.durable, own.verify_first, own.progress, own.storage_options
+    )
 
 
 def require_callback(policy: Any) -> Any:
@@ -122,7 +122,11 @@ def own_copy(options: Any) -> CheckpointOptions:
             f"options must be a CheckpointOptions, but is {options!r}. "
             "A policy goes in CheckpointOptions(policy=...)."
         )
-    return _copy_into(CheckpointOptions(), options)
+    own = _copy_into(CheckpointOptions(), options)
+    # TensorFlow's methods look at the second, and would start a background save of their own.
+    own.enable_async = own.enable_async or own.experimental_enable_async_checkpoint
+    own.experimental_enable_async_checkpoint = False
+    return own
 
 
 def _copy_into(result: CheckpointOptions, options: Any) -> CheckpointOptions:

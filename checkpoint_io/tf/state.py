@@ -1,73 +1,161 @@
-"""Saves an object graph through the engine."""
+"""A checkpoint object as a state, for itself and for the manager."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from absl import logging
 
-from checkpoint_io.runtime import background
-from checkpoint_io.save.checks import check_prefix, check_storable, write_checkpoint
-from checkpoint_io.save.job import telling, write_together
-from checkpoint_io.storage import Location, locate
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.cluster.team import Team
+from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.save.checks import check_prefix
+from checkpoint_io.save.job import SaveJob, run_save
+from checkpoint_io.storage import can_locate, locate
 from checkpoint_io.tf.distribute import cluster, servers
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import capture, registered
-from checkpoint_io.tf.graph.object_graph import walk
-from checkpoint_io.tf.options import CheckpointOptions
-from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.graph.object_graph import Item, walk
+from checkpoint_io.tf.graph.restorer import restore_graph
+from checkpoint_io.tf.options import CheckpointOptions, settings_of
+from checkpoint_io.tf.private import checkpoints, internals
 from checkpoint_io.tf.private.holdings import Holding
+from sharding_policies.base import ShardingPolicy
+from sharding_policies.tf.stock_callback import CheckedCallback
 
 
-def save_graph(view: Any, prefix: str, options: CheckpointOptions) -> None:
-    """Saves now, or takes a snapshot and saves that in the background."""
-    later = options.enable_async and not internals.in_preemption_save_context()
+class GraphState:
+    """The objects of any TensorFlow checkpoint class, and `extra` items to save beside them.
 
-    def prepare() -> Callable[[], None]:
+    `read` restores from a prefix, for a caller that does more than the loader alone.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Any,
+        options: CheckpointOptions,
+        extra: Sequence[Item] = (),
+        read: Callable[[str], object] | None = None,
+    ) -> None:
+        self._checkpoint, self._options, self._extra = checkpoint, options, extra
+        self._read = read
+        self.durable = options.durable
+        self.in_background = (
+            bool(options.enable_async) and not internals.in_preemption_save_context()
+        )
+
+    def capture(self, prefix: str) -> Callable[[str], None]:
+        """Does all that touches live objects or runs a collective op. The result does the rest."""
+        if reason := why_stock_ops(prefix, self._options):
+            options = copy.copy(for_stock_ops(self._options, reason))
+            options.experimental_write_callbacks = None  # `saved` runs them.
+            checkpoints.stock_write(self._checkpoint, prefix, options)
+            return lambda record: None
         with contextlib.ExitStack() as preparing, tf.device(None):
-            write, location = _prepare(view, prefix, options, later, preparing)
+            job = self._job(prefix, preparing)
             cleanup = preparing.pop_all()
 
-        def finish() -> None:
+        def write(record: str) -> None:
             with as_stock_errors(), cleanup:
-                write()
-            callbacks = options.experimental_write_callbacks or ()
-            internals.execute_callbacks(callbacks, location.spelled(prefix))
+                run_save(job, record)
 
-        return finish
+        return write
 
-    background.save(prepare, prefix, later)
+    def _job(self, prefix: str, cleanup: contextlib.ExitStack) -> SaveJob:
+        options, graph = self._options, walk(checkpoints.graph_view(self._checkpoint))
+        settings, timeout = settings_of(options), options.cluster_timeout
+        items = [*capture.items_of(graph), *self._extra]
+        team = cluster.new_team(timeout) if cluster.are_shared(items) else Team.alone()
+        with team.telling():
+            location = locate(prefix, options.storage_options)
+            check_prefix(location)
+            devices = {item.value.device for item in items if isinstance(item.value, Holding)}
+            servers.require_alive(devices if team.size == 1 else (), timeout)
+            items = capture.detached(items) if self.in_background else items
+            savers = graph.registered if team.leads else {}
+            extra = registered.run_savers(savers, location, settings, cleanup)
+            fingerprint, delegate = "", None
+            if team.size > 1:
+                snapshot, fingerprint = cluster.take_share(team, items, options.policy, extra)
+            else:
+                snapshot = capture.take_snapshot(items, options.policy, extra)
+                if servers.servers_do_io(location, options):
+                    delegate = servers.ServerWriter(snapshot.sources, settings, timeout)
+            return SaveJob(
+                location, snapshot.layout, snapshot.sources, settings, team, fingerprint, delegate
+            )
+
+    def saved(self, prefix: str) -> None:
+        """Runs the write callbacks."""
+        internals.execute_callbacks(self._options.experimental_write_callbacks or (), prefix)
+
+    def restore(self, prefix: str) -> object:
+        """Restores, and returns the status."""
+        if self._read is not None:
+            return self._read(prefix)
+        options = self._options
+        reason = why_stock_ops(prefix, options)
+        if not reason:
+            reader = _open(prefix, options)
+            if reader and (options.rules or OBJECT_GRAPH_KEY in reader.tensors):
+                status = restore_graph(checkpoints.graph_view(self._checkpoint), reader, options)
+                internals.async_wait()
+                return status
+            reason = "from a name-based checkpoint"
+        if options.rules is not None:
+            raise ValueError(f"RestoreRules do not apply {reason}, where TensorFlow's ops restore.")
+        return checkpoints.stock_read(self._checkpoint, prefix, for_stock_ops(options, reason))
+
+    def teams(self) -> Callable[[], Team]:
+        """A function, for any thread, that starts an exchange among this checkpoint's workers."""
+        if tf.executing_eagerly() and cluster.in_cluster():
+            with tf.device(None):
+                if cluster.are_shared(walk(checkpoints.graph_view(self._checkpoint)).items):
+                    return functools.partial(cluster.new_team, self._options.cluster_timeout)
+        return Team.alone
 
 
-def _prepare(
-    view: Any, prefix: str, options: CheckpointOptions, later: bool, cleanup: contextlib.ExitStack
-) -> tuple[Callable[[], None], Location]:
-    """Does all that touches live objects or runs a collective op. The result does the rest."""
-    settings, timeout, graph = options._settings(), options.cluster_timeout, walk(view)
-    items = [*capture.items_of(graph), *options._extra_items]
-    team = cluster.new_team(timeout) if cluster.are_shared(items) else None
-    with telling(team):
-        location = locate(prefix, options.storage_options)
-        check_prefix(location)
-        items = capture.detached(items) if later else items
-        savers = graph.registered if team is None or team.leads else {}
-        extra = registered.run_savers(savers, location, settings, cleanup)
-        if team is not None:
-            share = cluster.take_share(team, items, options.policy, extra)
-            check_storable(share.layout)
-            return functools.partial(
-                write_together, team, location, share, settings, options._record
-            ), location
-    servers.require_alive({i.value.device for i in items if isinstance(i.value, Holding)}, timeout)
-    snapshot = capture.take_snapshot(items, options.policy, extra)
-    check_storable(snapshot.layout)
-    delegate = None
-    if servers.servers_do_io(location, options):
-        delegate = servers.ServerWriter(snapshot.sources, settings, timeout)
-    return functools.partial(
-        write_checkpoint,
-        *(location, snapshot.layout, snapshot.sources, settings, options._record, delegate),
-    ), location
+def why_stock_ops(prefix: Any, options: CheckpointOptions) -> str:
+    """Says where we are if the engine cannot run here, and is empty if it can."""
+    if not tf.executing_eagerly():
+        return "in graph mode and inside tf.function"
+    if not can_locate(prefix):
+        return "on a file system that only tf.io.gfile knows"
+    if options.experimental_io_device:
+        here = internals.device_spec(internals.local_task())
+        there = internals.device_spec(options.experimental_io_device)
+        if there.job not in (None, "localhost") and (there.job, there.task or 0) != (
+            here.job,
+            here.task,
+        ):
+            return "with a remote experimental_io_device"
+    return ""
+
+
+def for_stock_ops(options: CheckpointOptions, reason: str) -> CheckpointOptions:
+    level = logging.WARNING if options.enable_async else logging.INFO
+    logging.log(
+        level, "TensorFlow's own ops run %s: not atomic, and not in the background.", reason
+    )
+    if not isinstance(options.policy, ShardingPolicy):
+        options.policy = CheckedCallback(options.policy)
+    return options
+
+
+def _open(prefix: str, options: CheckpointOptions) -> BundleReader | None:
+    """Opens a checkpoint, or returns None for one in TensorFlow's single-file V1 format."""
+    location = locate(prefix, options.storage_options)
+    try:
+        return BundleReader(location, settings_of(options))
+    except CheckpointError as error:
+        is_part = prefix.endswith(".index") or ".data-" in os.path.basename(prefix)
+        if error._fault is Fault.MISSING and not is_part and os.path.isfile(location.path):
+            return None
+        raise

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from tensorflow.experimental import dtensor
 
 from sharding_policies import geometry
-from sharding_policies.base import ShardingPolicy
 from sharding_policies.errors import PolicyError
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import format_spec, parse_spec
 from sharding_policies.tensors import TensorInfo, pinned, storable, string_info, with_details
-from sharding_policies.validation import lay_out
+from sharding_policies.validation import Planner, lay_out
 
 # What TensorFlow's saver takes for one file: key -> slice spec -> tensor.
 TensorShard = dict[str, dict[Any, Any]]
@@ -25,7 +24,7 @@ TensorShard = dict[str, dict[Any, Any]]
 _NO_SLICE_KERNEL = ("int4", "uint4")
 
 
-def shard_tensors(policy: ShardingPolicy, shardables: Sequence[Any]) -> list[TensorShard]:
+def shard_tensors(policy: Planner, shardables: Sequence[Any]) -> list[TensorShard]:
     """Plans one task's `ShardableTensor`s and cuts them accordingly."""
     if not policy.stock_compatible:
         raise PolicyError(
@@ -36,9 +35,7 @@ def shard_tensors(policy: ShardingPolicy, shardables: Sequence[Any]) -> list[Ten
     return cut_tensors(policy, shardables)
 
 
-def cut_tensors(
-    policy: ShardingPolicy, shardables: Sequence[Any], device: str = ""
-) -> list[TensorShard]:
+def cut_tensors(policy: Planner, shardables: Sequence[Any], device: str = "") -> list[TensorShard]:
     """`shard_tensors` without its guard. It cuts on `device`, or else on each task's CPU."""
     kept = [(s, info) for s in shardables if (info := storable(describe(s)))]
     layout = lay_out(policy, [info for _, info in kept])

@@ -61,7 +61,7 @@ class ShardedCheckpoint(BothKerases):
         if max_to_keep is not None and max_to_keep < 1:
             raise ValueError(f"max_to_keep must be positive or None, but is {max_to_keep!r}.")
         own = own_copy(options)
-        own.enable_async = own.experimental_enable_async_checkpoint = enable_async
+        own.enable_async = enable_async
         own.policy = own.policy if policy is None else policy
         self._config = Config(
             os.fsdecode(directory),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from checkpoint_io.keras.private.layers import direction_of
+
 # For metrics that do not state their direction, as in tf_keras.
 _RISING = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "fmeasure")
 _FALLING = ("loss", "error", "mae", "mse", "crossentropy")
@@ -16,8 +18,8 @@ def maximizes(monitor: str, mode: str, model: Any) -> bool:
         return mode == "max"
     name = monitor.removeprefix("val_")
     for metric in _flatten(model.metrics):
-        if metric.name == name and getattr(metric, "_direction", None):
-            return bool(metric._direction == "up")
+        if metric.name == name and direction_of(metric):
+            return direction_of(metric) == "up"
     rising, falling = (any(word in name.lower() for word in words) for words in (_RISING, _FALLING))
     if name.endswith("loss"):
         return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import math
@@ -15,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from checkpoint_io.api.opened import open_bundle
 from checkpoint_io.errors import MismatchError
 from checkpoint_io.keras.fit import monitor
 from checkpoint_io.keras.fit.preemption import SigtermGuard
@@ -24,12 +22,16 @@ from checkpoint_io.keras.fit.training_state import SavedState, items_to_save
 from checkpoint_io.keras.private.fit_loop import BothKerases, FitLoop
 from checkpoint_io.keras.progress import Progress
 from checkpoint_io.keras.stored_graph import TRAINING_STATE
-from checkpoint_io.tf.checkpoint import Checkpoint, why_stock_ops
+from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.tf.checkpoint import Checkpoint
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph.restorer import restore_graph
 from checkpoint_io.tf.graph.status import LoadStatus
-from checkpoint_io.tf.manager import CheckpointManager
-from checkpoint_io.tf.options import CheckpointOptions
+from checkpoint_io.tf.manager import CheckpointManager, core_of
+from checkpoint_io.tf.options import CheckpointOptions, settings_of
+from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.private.checkpoints import graph_view
+from checkpoint_io.tf.state import GraphState, why_stock_ops
 from sharding_policies.errors import printable
 
 
@@ -59,7 +61,7 @@ class Session(BothKerases):
         self._config = config
         self._loop = loop
         self._strategy = loop.model.distribute_strategy
-        self._stepwise = not self._strategy._should_use_with_coordinator
+        self._stepwise = not internals.uses_coordinator(self._strategy)
         if not self._stepwise and not config.schedule.each_epoch:
             raise ValueError('Under ParameterServerStrategy, save_freq must be "epoch".')
         if reason := why_stock_ops(config.directory, config.options):
@@ -67,7 +69,7 @@ class Session(BothKerases):
         self._checkpoint = Checkpoint(model=loop.model)
         # Made now, the counter marks the checkpoint as a cluster's before any weight exists.
         with contextlib.nullcontext() if tf.distribute.has_strategy() else self._strategy.scope():
-            self._checkpoint._maybe_create_save_counter()
+            self._counter = self._checkpoint.save_counter
         keep_best = config.max_to_keep if config.save_best_only else 1
         self.manager = CheckpointManager(
             self._checkpoint,
@@ -77,9 +79,8 @@ class Session(BothKerases):
             keep_best=(keep_best or 1 << 62) if config.monitor else None,
             metric=config.monitor or "loss",
         )
-        self.manager._rank_as_saved(
-            config.monitor, None if config.mode == "auto" else config.mode == "max"
-        )
+        self._core = core_of(self.manager)
+        self._core.rank_by(config.monitor, None if config.mode == "auto" else config.mode == "max")
         self._progress = Progress()
         self._on_first_epoch: Callable[[], None] | None = None
         self._preempted = False
@@ -88,8 +89,8 @@ class Session(BothKerases):
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self._config.resume:
-            self.manager._catalog.forget_metrics()
-        elif path := self.manager._restore_newest(self._restore):
+            self._core.catalog.forget_metrics()
+        elif path := self._resume():
             at = self._progress
             first_epoch = self.params["epochs"] if at.stopped else at.epoch
             self._say(f"Resuming from {printable(path)}: step {at.step}, in epoch {at.epoch + 1}.")
@@ -101,14 +102,18 @@ class Session(BothKerases):
         self._guard = SigtermGuard(self._loop.is_running)
         self._ending.callback(self._guard.release)
 
+    def _resume(self) -> str | None:
+        state = GraphState(self._checkpoint, self._config.options, read=self._restore)
+        with as_stock_errors():
+            return self._core.restore(state)
+
     def _restore(self, path: str) -> None:
         state = SavedState(path, self._config.options)
         self._loop.build()
         options = self._config.options
         approve = functools.partial(_require_same, path=path, strict=options.rules is None)
-        with as_stock_errors():
-            reader = open_bundle(path, options._settings())
-            restore_graph(self._checkpoint._saver._graph_view, reader, options, approve=approve)
+        reader = open_bundle(path, settings_of(options))
+        restore_graph(graph_view(self._checkpoint), reader, options, approve=approve)
         state.restore_callbacks(self._loop.callbacks)
         self._progress = state.progress
         if not state.progress.calls:
@@ -181,14 +186,14 @@ class Session(BothKerases):
     def _agree(self, due: bool) -> tuple[bool, bool]:
         """Whether a save is due and whether SIGTERM came, on any worker. Clocks differ."""
         flags = [due, self._guard.received]
-        if self._stepwise and self._strategy.extended._in_multi_worker_mode():
+        if self._stepwise and internals.has_several_workers(self._strategy):
             counts = self._strategy.run(tf.identity, args=(tf.constant(flags, tf.float32),))
             flags = list(self._strategy.reduce("SUM", counts, axis=None).numpy() > 0)
         return flags[0], flags[1]
 
     def _score(self, logs: Mapping[str, float]) -> tuple[dict[str, float], bool]:
         """The monitored metric, if it is there, and whether it is the best so far."""
-        name, manager = self._config.monitor, self.manager
+        name = self._config.monitor
         if name is None:
             return {}, False
         if name not in logs:
@@ -197,17 +202,21 @@ class Session(BothKerases):
                 *(name, ", ".join(sorted(logs))),
             )
             return {}, False
-        manager.sync()
+        self.manager.sync()
         maximize = monitor.maximizes(name, self._config.mode, self.model)
-        manager._rank_as_saved(name, maximize)
-        sign, ranked = -1 if maximize else 1, manager._retention.ranked(manager._catalog.sound())
-        improved = sign * logs[name] < (sign * ranked[0].metrics[name] if ranked else math.inf)
+        self._core.rank_by(name, maximize)
+        sign, best = -1 if maximize else 1, self._core.best
+        improved = sign * logs[name] < (sign * best.metrics[name] if best else math.inf)
         return {name: logs[name]}, improved
 
     def _save(self, metrics: Mapping[str, float]) -> None:
-        step, options = self._progress.step, copy.copy(self._config.options)
-        options._extra_items = items_to_save(self._progress, self.model, self._loop.callbacks)
-        path = self.manager.save(step, options=options, metrics=metrics)
+        step = self._progress.step
+        self.manager.sync()
+        self._counter.assign_add(1)
+        extra = items_to_save(self._progress, self.model, self._loop.callbacks)
+        with as_stock_errors():
+            state = GraphState(self._checkpoint, self._config.options, extra)
+            path = self._core.save(state, step, step, metrics)
         self._saved_step, self._saved_time = step, time.monotonic()
         scores = "".join(f" ({name} {value:.5g})" for name, value in metrics.items())
         self._say(f"Step {step}: saving to {printable(path)}{scores}.")

@@ -57,3 +57,18 @@ def variable_classes() -> tuple[type, ...]:
 def is_keras_variable(obj: Any) -> bool:
     """Whether `obj` is a Keras 3 variable."""
     return isinstance(obj, variable_classes())
+
+
+def all_layers(layer: Any) -> list[Any]:
+    """A layer and every layer inside it."""
+    return list(layer._flatten_layers())
+
+
+def own_weights(layer: Any) -> list[Any]:
+    """The weights that a layer made itself, and not those of its inner layers."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def direction_of(metric: Any) -> str | None:
+    """Whether a metric says that it improves going "up" or "down"."""
+    return getattr(metric, "_direction", None)

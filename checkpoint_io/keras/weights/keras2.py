@@ -8,18 +8,18 @@ from typing import Any
 
 import keras
 
-from checkpoint_io.api.opened import open_bundle
 from checkpoint_io.bundle import graphs
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.private.layers import is_keras_variable
+from checkpoint_io.keras.private.layers import all_layers, is_keras_variable, own_weights
 from checkpoint_io.keras.stored_graph import is_optimizer
+from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.restore.report import RestoreReport
 from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.restore.stored_graph import read_graph
-from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.storage import PathLike
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph.restorer import restore_variables
-from checkpoint_io.tf.options import own_copy
+from checkpoint_io.tf.options import own_copy, settings_of
 from sharding_policies.errors import listing, printable
 
 _NUMBERED = re.compile(r"layer_with_weights-(\d+)")
@@ -52,8 +52,7 @@ def import_keras2_weights(
         )
     own = own_copy(options)
     with as_stock_errors():
-        prefix = locate(path, own.storage_options).saved_model_variables() or path
-        reader = open_bundle(prefix, own._settings())
+        reader = open_bundle(path, settings_of(own))
         graph = read_graph(reader)
         if graph is None:
             raise MismatchError(
@@ -66,7 +65,7 @@ def import_keras2_weights(
             raise MismatchError(f"{printable(reader.prefix)} does not fit {model.name}:{lines}")
         # Keras 3 keeps a few counters in narrower types.
         report = restore_variables(reader, pairing.variables, RestoreRules(cast=True), own.in_place)
-    for layer in model._flatten_layers():
+    for layer in all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
     return report
@@ -192,7 +191,7 @@ def _member(target: Any, name: str) -> Any | None:
         return target[int(name)] if name.isdecimal() and int(name) < len(target) else None
     if not isinstance(target, keras.Layer):
         return None
-    own = [*target._trainable_variables, *target._non_trainable_variables]
+    own = own_weights(target)
     bare = name.lstrip("_")
     for candidate in (name, bare, f"_{bare}", _RENAMED.get(name, name)):
         member = vars(target).get(candidate)

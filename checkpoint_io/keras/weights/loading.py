@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from typing import Any, Literal
 
-from checkpoint_io.api.opened import open_bundle
 from checkpoint_io.bundle import entries, graphs
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.keras.stored_graph import TRAINING_STATE, is_seed, optimizer_nodes
+from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.manager.retention import Retention
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.storage import PathLike, locate
 from checkpoint_io.tf.checkpoint import Checkpoint
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph.restorer import restore_graph
-from checkpoint_io.tf.graph.status import LoadStatus
-from checkpoint_io.tf.manager import CheckpointManager
-from checkpoint_io.tf.options import CheckpointOptions, own_copy
+from checkpoint_io.tf.graph.status import LoadStatus, bound_objects
+from checkpoint_io.tf.manager import open_manager
+from checkpoint_io.tf.options import CheckpointOptions, own_copy, settings_of
 from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.private.checkpoints import graph_view
+from checkpoint_io.tf.state import GraphState
 from sharding_policies.errors import printable
 
 
@@ -46,11 +50,13 @@ def load_weights(
         if which == "latest" and locate(entries.index_path(text), own.storage_options).exists():
             _load(checkpoint, text, own)
             return text
-        manager = CheckpointManager(checkpoint, text, None, options=own)
-        manager._rank_as_saved()
+        manager, found = open_manager(text, "ckpt", Retention(), own), None
+        manager.rank_by()
         if which == "latest":
-            found = manager._restore_newest(lambda prefix: _load(checkpoint, prefix, own))
-        elif found := manager.best_checkpoint:
+            read = functools.partial(_load, checkpoint, options=own)
+            found = manager.restore(GraphState(checkpoint, own, read=read))
+        elif manager.best:
+            found = manager.path(manager.best.name)
             _load(checkpoint, found, own)
         if found is None:
             kind = "checkpoint" if which == "latest" else "checkpoint with a monitored metric"
@@ -59,7 +65,7 @@ def load_weights(
 
 
 def _load(checkpoint: Checkpoint, prefix: str, options: CheckpointOptions) -> None:
-    reader = open_bundle(prefix, options._settings())
+    reader = open_bundle(prefix, settings_of(options))
     graph = read_graph(reader, internals.TrackableObjectGraph)
     if graph is None:
         raise MismatchError(
@@ -80,7 +86,7 @@ def _load(checkpoint: Checkpoint, prefix: str, options: CheckpointOptions) -> No
     )
 
     def require_all(status: LoadStatus) -> None:
-        bound, report = status._bound(), status.expect_partial().report
+        bound, report = bound_objects(status), status.expect_partial().report
         missing = [
             getattr(w, "path", w.name) for w in checkpoint.model.weights if id(w) not in bound
         ]
@@ -93,4 +99,4 @@ def _load(checkpoint: Checkpoint, prefix: str, options: CheckpointOptions) -> No
             report = dataclasses.replace(report, missing=tuple(missing), unused=tuple(unused))
             raise MismatchError(f"The model is not the one in {printable(prefix)}.\n{report}")
 
-    restore_graph(checkpoint._saver._graph_view, reader, options, graph, require_all)
+    restore_graph(graph_view(checkpoint), reader, options, graph, require_all)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from checkpoint_io.bundle import entries
@@ -62,10 +62,10 @@ class LocalStorage(Storage):
         return LocalStaging(workspace, durable)
 
     @shielded
-    def replace(self, path: str, data: bytes, durable: bool) -> None:
-        with self._workspace(path, durable) as workspace:
+    def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
+        with self._workspace(path, durable) as workspace, workspace.exclusive():
             draft = os.path.join(workspace.path, "file")
-            write_new(draft, data, durable)
+            write_new(draft, new_data(), durable)
             os.replace(draft, path)
             if durable:
                 sync_folder(workspace.folder)

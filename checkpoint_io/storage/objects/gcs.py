@@ -70,7 +70,9 @@ class GcsBucket(Bucket):
             with self._requesting():
                 # Not `rm`, which takes brackets and stars in a name for a pattern.
                 results = sync(
-                    self._fs.loop, self._fs._rm_files, [f"{self.name}/{k}" for k in batch]
+                    self._fs.loop,
+                    self._fs._rm_files,  # noqa: SLF001
+                    [f"{self.name}/{k}" for k in batch],
                 )
             if any(isinstance(result, Exception) for result in results):
                 for key in batch:  # A batch does not tell "gone already" from a refusal.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -119,8 +119,8 @@ class ObjectStorage(Storage):
         start = self._key(folder.rstrip("/") + "/")
         return [item.key[len(start) :] for item in self._bucket.listing(start)]
 
-    def replace(self, path: str, data: bytes, durable: bool) -> None:
-        self._bucket.put(self._key(path), data)
+    def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
+        self._bucket.put(self._key(path), new_data())
 
     @shielded
     def delete(self, prefix: str) -> None:

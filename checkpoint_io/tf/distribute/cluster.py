@@ -13,7 +13,6 @@ from checkpoint_io.cluster import shares
 from checkpoint_io.cluster.team import Board, Team
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.runtime.parallel import within
-from checkpoint_io.save.job import Share
 from checkpoint_io.tf.graph import capture
 from checkpoint_io.tf.graph.object_graph import Item
 from checkpoint_io.tf.private import internals
@@ -95,8 +94,10 @@ def new_team(timeout: float) -> Team:
     return Team(_CoordinationBoard(internals.cluster_tasks(), timeout), timeout)
 
 
-def take_share(team: Team, items: Sequence[Item], policy: Any, extra: Sequence[Source]) -> Share:
-    """Snapshots and plans this worker's part.
+def take_share(
+    team: Team, items: Sequence[Item], policy: Any, extra: Sequence[Source]
+) -> tuple[capture.Snapshot, str]:
+    """Snapshots and plans this worker's part, and gives the fingerprint of what all must have.
 
     Mirrored variables are divided, each DTensor block goes to the first client that holds it, and
     the leader writes all else. Every worker reads all, since a read may be a collective op.
@@ -115,4 +116,4 @@ def take_share(team: Team, items: Sequence[Item], policy: Any, extra: Sequence[S
     common += [
         TensorInfo(item.key, item.value.dtype, item.value.shape, nbytes=0) for item in groups[1]
     ]
-    return Share(snapshot.layout, snapshot.sources, shares.fingerprint(common))
+    return snapshot, shares.fingerprint(common)

@@ -17,7 +17,7 @@ from checkpoint_io.restore.reader import BundleReader, Damage
 from checkpoint_io.runtime.parallel import run_jobs, within
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location
-from checkpoint_io.storage.base import Transaction
+from checkpoint_io.storage.base import Staging
 from checkpoint_io.storage.local.commit import LocalTransaction
 from checkpoint_io.storage.local.store import LocalStorage
 from checkpoint_io.tf.private import internals
@@ -83,7 +83,7 @@ class ServerWriter:
         self._local_task = internals.local_task()
 
     def __call__(
-        self, transaction: Transaction, shards: dict[int, Sequence[Cut]]
+        self, transaction: Staging, shards: dict[int, Sequence[Cut]]
     ) -> list[tuple[int, StoredPiece]]:
         """Takes the remote shards out of `shards`, and returns their pieces once written."""
         assert isinstance(transaction, LocalTransaction)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -29,8 +28,7 @@ from sharding_policies.tf.stock_callback import CheckedCallback
 from sharding_policies.validation import Cut, Layout, lay_out
 
 
-@dataclasses.dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     """Values as they were at one moment, and the files that they go into."""
 
     layout: Layout

@@ -10,7 +10,6 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.experimental import dtensor
 
-from checkpoint_io.keras.private.layers import is_keras_variable
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.tf.distribute.dtensors import DVariableTarget
 from checkpoint_io.tf.distribute.servers import ServerTarget, is_remote
@@ -62,7 +61,7 @@ class Claims:
             dtype = tf.bfloat16 if claimed.save_as_bf16 else claimed.dtype
             if found := self.match(key, dtype, claimed.shape):
                 yield DVariableTarget(found[0], claimed)
-        elif isinstance(claimed, tf.__internal__.tracking.Trackable):
+        elif isinstance(claimed, internals.Trackable):
             for part in holdings.parts_of(claimed, key):
                 yield from self.of(key, part)
         else:
@@ -89,7 +88,7 @@ class Claims:
             yield Handed([found], lambda values: state.deserialize(values[0].item()))
 
     def _of_saveable(self, saveable: Any) -> Iterator[Target]:
-        shape = _shape_of(saveable)
+        shape = holdings.needed_shape(saveable)
         parts = [self.match(s.name, s.dtype, shape, s.slice_spec.strip()) for s in saveable.specs]
         found = [part for part in parts if part]
         if len(found) == len(parts):
@@ -101,19 +100,6 @@ class Claims:
 def _dims(shape: Any) -> tuple[Any, ...] | None:
     shape = shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
     return None if shape.rank is None else tuple(shape.as_list())
-
-
-def _shape_of(saveable: Any) -> Any | None:
-    """The shape that a saveable needs, if it is known to restore a variable as it is."""
-    for name in ("_sync_on_read_variable", "_distributed_variable", "_mirrored_variable"):
-        if hasattr(saveable, name):
-            return getattr(saveable, name).shape
-    owner: Any = getattr(saveable, "_trackable", None)
-    if isinstance(owner, tf.Variable) or is_keras_variable(owner):
-        # Restore code from elsewhere may expect any shape, such as that of packed values.
-        home = getattr(owner._restore_from_tensors, "__module__", "")
-        return owner.shape if home.startswith(("tensorflow.", "keras.")) else None
-    return saveable._var_shape if type(saveable) is internals.ResourceVariableSaveable else None
 
 
 def _restore(saveable: Any, values: Sequence[NDArray[Any]]) -> None:

@@ -14,13 +14,14 @@ from checkpoint_io.tf.graph import capture
 from checkpoint_io.tf.graph.object_graph import walk
 from checkpoint_io.tf.graph.restorer import GraphLoader
 from checkpoint_io.tf.options import CheckpointOptions, require_callback
+from checkpoint_io.tf.private.checkpoints import coordinator_of, graph_view
 from sharding_policies import Plan
 
 
 def plan_graph(checkpoint: Any, policy: Any) -> Plan:
     """The plan that the checkpoint's `write` would follow now."""
     with tf.device(None):
-        graph = walk(checkpoint._saver._graph_view)
+        graph = walk(graph_view(checkpoint))
         for name in graph.registered:
             logging.warning("The plan leaves out what the registered saver %s writes.", name)
         snapshot = capture.take_snapshot(capture.items_of(graph), require_callback(policy))
@@ -33,8 +34,8 @@ def report_graph(
     """What the checkpoint's `read` would do to the objects that exist now."""
     loader = GraphLoader(reader, CheckpointOptions(rules=rules), dry_run=True)
     with tf.device(None):
-        status = loader.gather(checkpoint._saver._graph_view)
+        status = loader.gather(graph_view(checkpoint))
     try:
         return status.report
     finally:
-        status._checkpoint.withdraw()
+        coordinator_of(status).withdraw()

@@ -54,10 +54,7 @@ def walk(view: Any) -> ObjectGraph:
             name = internals.get_full_name(obj)
             graph.proto.nodes[number].attributes.add(name=VALUE, full_name=name, checkpoint_key=key)
             graph.items.append(Item(key, "", held, obj))
-        elif (
-            internals.trackable_has_serialize_to_tensor(obj)
-            or obj._gather_saveables_for_checkpoint()
-        ):
+        elif internals.has_own_values(obj):
             special.append(number)
     ids = internals.ObjectIdentityDictionary()
     for number in special:

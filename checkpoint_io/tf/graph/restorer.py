@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.keras.private.layers import own_state
+from checkpoint_io.keras.private.layers import all_layers, own_state
 from checkpoint_io.keras.stored_graph import KERAS_STATE, keys_by_node
 from checkpoint_io.restore.job import fill_new, naming_changes, restore, verifies_first
 from checkpoint_io.restore.matching import Matcher
@@ -27,9 +27,10 @@ from checkpoint_io.tf.graph import registered
 from checkpoint_io.tf.graph.by_keys import graph_by_keys
 from checkpoint_io.tf.graph.claims import Claims
 from checkpoint_io.tf.graph.object_graph import walk
-from checkpoint_io.tf.graph.status import LoadStatus
+from checkpoint_io.tf.graph.status import LoadStatus, warn_of_random_weights
 from checkpoint_io.tf.options import CheckpointOptions
 from checkpoint_io.tf.private import internals
+from checkpoint_io.tf.private.checkpoints import coordinator_of
 from checkpoint_io.tf.private.positions import Coordinator, Position
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.targets import scratch_holding, stack_tiny, variable_target
@@ -92,7 +93,7 @@ class GraphLoader:
         for name, node in nodes.items():
             key = keys.get(name, layer.name + KERAS_STATE + name)
             if name not in variables:
-                if not all(inner.built for inner in layer._flatten_layers()):
+                if not all(inner.built for inner in all_layers(layer)):
                     problem = f"build {layer.name} before restoring it, or this would stay random"
                     self.matcher.refuse(key, problem)
             elif node is None:
@@ -189,10 +190,10 @@ def restore_graph(
                 approve(status)
             loader.load()
         except BaseException:
-            status._checkpoint.withdraw()
+            coordinator_of(status).withdraw()
             raise
     if options.rules is None:
-        status._warn_of_random_weights()
+        warn_of_random_weights(status)
     return status
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
-from checkpoint_io.keras.private.layers import variable_classes
+from checkpoint_io.keras.private.layers import is_keras_variable, variable_classes
 from checkpoint_io.tf.private import internals
 from sharding_policies.errors import printable
 from sharding_policies.mesh import Sharding
@@ -163,3 +163,16 @@ def is_leaf_variable(obj: Any) -> bool:
     return type(obj) is internals.ResourceVariable and not obj.__dict__.get(
         "_self_unconditional_checkpoint_dependencies"
     )
+
+
+def needed_shape(saveable: Any) -> Any | None:
+    """The shape that a saveable needs, if it is known to restore a variable as it is."""
+    for name in ("_sync_on_read_variable", "_distributed_variable", "_mirrored_variable"):
+        if hasattr(saveable, name):
+            return getattr(saveable, name).shape
+    owner: Any = getattr(saveable, "_trackable", None)
+    if isinstance(owner, tf.Variable) or is_keras_variable(owner):
+        # Restore code from elsewhere may expect any shape, such as that of packed values.
+        home = getattr(owner._restore_from_tensors, "__module__", "")
+        return owner.shape if home.startswith(("tensorflow.", "keras.")) else None
+    return saveable._var_shape if type(saveable) is internals.ResourceVariableSaveable else None

@@ -93,48 +93,7 @@ except (ImportError, AttributeError) as _error:
         "array functions and the command line still work."
     ) from None
 
-__all__ = [
-    "BaseResourceVariable",
-    "CheckpointLoadStatus",
-    "CheckpointPosition",
-    "DVariableSaveable",
-    "DistributedSaveable",
-    "MirroredSaveable",
-    "ObjectIdentityDictionary",
-    "OpSharding",
-    "ResourceVariable",
-    "ResourceVariableSaveable",
-    "RestoreCoordinator",
-    "SaveSpec",
-    "SaveableCompatibilityConverter",
-    "TrackableData",
-    "TrackableObjectGraph",
-    "TrackableSaveable",
-    "TrackableSaver",
-    "XlaSharding",
-    "add_checkpoint_values_check",
-    "assign_variable_op",
-    "async_wait",
-    "context",
-    "disable_copy_on_read",
-    "escape_local_name",
-    "execute_callbacks",
-    "get_full_name",
-    "get_registered_saver_name",
-    "get_restore_function",
-    "get_save_function",
-    "in_preemption_save_context",
-    "read_variable_op",
-    "record_registered_savers",
-    "saveable_objects_for_op",
-    "saveable_objects_from_trackable",
-    "serialize_slot_variables",
-    "serialize_trackables",
-    "trackable_has_serialize_to_tensor",
-    "var_is_initialized_op",
-]
-
-
+Trackable = tf.__internal__.tracking.Trackable
 # One buffer: as `tf.Variable` makes it, as a SavedModel loads it, and as a `tf.function` makes it.
 PLAIN_VARIABLES = frozenset((ResourceVariable, UninitializedVariable, UnliftedInitializerVariable))
 # A plain variable for each replica.
@@ -195,3 +154,28 @@ def read_variables(handles: Sequence[Any], dtype: Any) -> Sequence[Any]:
     attributes = ("N", count, "dtypes", [dtype.as_datatype_enum] * count)
     values: Sequence[Any] = execute(b"_ReadVariablesOp", count, handles, attributes, context())
     return values
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    """An eager tensor's shape, without the cost of a `TensorShape`."""
+    return tuple(tensor._shape_tuple())
+
+
+def has_own_values(obj: Any) -> bool:
+    """Whether a trackable saves tensors itself, in the newer way or the older."""
+    return bool(trackable_has_serialize_to_tensor(obj) or obj._gather_saveables_for_checkpoint())
+
+
+def mark_as_slice(variable: Any, where: Any) -> None:
+    """Gives a variable its `SaveSliceInfo`."""
+    variable._set_save_slice_info(where)
+
+
+def uses_coordinator(strategy: Any) -> bool:
+    """Whether a strategy runs its steps on workers that a coordinator schedules."""
+    return bool(strategy._should_use_with_coordinator)
+
+
+def has_several_workers(strategy: Any) -> bool:
+    """Whether other processes run a strategy's steps along with this one."""
+    return bool(strategy.extended._in_multi_worker_mode())

@@ -15,7 +15,7 @@ from sharding_policies.mesh import Sharding
 from sharding_policies.slice_spec import format_spec
 
 
-class MeshVariable(tf.__internal__.tracking.Trackable, Sequence[Any]):  # type: ignore[misc]
+class MeshVariable(internals.Trackable, Sequence[Any]):  # type: ignore[misc]
     """The `tf.Variable` of each device, in the mesh's order, each with its `SaveSliceInfo`.
 
     A checkpoint saves and restores it as one tensor, and writes each replica once.

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tensorflow.experimental import dtensor
 
 from checkpoint_io.tf.distribute import dtensors
+from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import devices, tensors
 from checkpoint_io.tf.variables.mesh_variable import MeshVariable
 from checkpoint_io.tf.variables.targets import zeros_on
@@ -126,7 +127,7 @@ def _on_mesh(
     for box, device in places:
         variables.append(blocks.variable(box, device))
         where = tf.Variable.SaveSliceInfo(blocks.info.key, shape, list(box.start), list(box.shape))
-        variables[-1]._set_save_slice_info(where)
+        internals.mark_as_slice(variables[-1], where)
     return MeshVariable(variables, sharding, shape)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle import variants
+from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.transfer.sources import ArraySource, Source, objects
 from sharding_policies import dtypes
@@ -36,7 +37,7 @@ class TensorSource(Source):
 
 def tensor_source(key: str, spec: str, tensor: Any, device: str, local_task: str) -> Source | None:
     """A source for a tensor at the place that `spec` gives; None for an empty partition."""
-    dtype, held = tensor.dtype.name, tuple(tensor._shape_tuple())
+    dtype, held = tensor.dtype.name, internals.shape_of(tensor)
     if dtype not in dtypes.BY_NAME:
         raise TypeError(f"Cannot save {printable(key)}: a checkpoint cannot hold a {dtype}.")
     shape, box = parse_spec(spec) if spec else (held, None)

@@ -12,7 +12,7 @@ import sharding_policies as sp
 from checkpoint_io.cluster import shares
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save import job as team_saving
+from checkpoint_io.save.job import SaveJob, run_save
 from checkpoint_io.storage import locate
 from checkpoint_io.transfer.sources import array_source
 from sharding_policies.validation import lay_out
@@ -28,14 +28,8 @@ def save_together(prefix, on_progress, policy=None, share_rank=lambda rank: rank
     def work(rank):
         sources = shares.share_of([array_source("a", ARRAY, False)], share_rank(rank), 3, True)
         layout = lay_out(policy or sp.ShardByTaskPolicy(), [source.info for source in sources])
-        settings = Settings(budget=1, progress=lambda *_: on_progress(rank))
-        team_saving.write_together(
-            Team(boards[rank], 1),
-            locate(prefix),
-            team_saving.Share(layout, sources, ""),
-            settings,
-            "",
-        )
+        settings = Settings.of(1, progress=lambda *_: on_progress(rank))
+        run_save(SaveJob(locate(prefix), layout, sources, settings, Team(boards[rank], 1)))
 
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         return [future.exception() for future in [pool.submit(work, rank) for rank in range(3)]]

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 
 import checkpoint_io as cio
+from checkpoint_io.bundle import state_file
 from checkpoint_io.convert import converting, values
 from checkpoint_io.keras.fit.training_state import SavedState
 from checkpoint_io.keras.progress import Progress
 from checkpoint_io.keras.stored_graph import TRAINING_STATE
 from checkpoint_io.manager import finding as paths
-from checkpoint_io.manager import state_file
 from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.retention import Record, Retention
+from checkpoint_io.manager.records import Record
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage.local.store import LocalStorage
 
@@ -189,15 +189,16 @@ RECORD = Record("ckpt-1", 5.0, 1, {"loss": 0.5}, "loss")
 def test_a_mutated_state_file(tmp_path):
     for name in ("ckpt-1", "ckpt-2", "other"):
         cio.save(tmp_path / name, {"step": 1})
-    sound = state_file.encode(state_file.State(["ckpt-1", "ckpt-2"], [5.0, 6.0], 4.0))
+    sound = state_file.encode(state_file.State("ckpt-2", {"ckpt-1": 5.0, "ckpt-2": 6.0}, 4.0))
 
     def attempt(rng):
         record = b"# shardwright " + mutate_json(dataclasses.asdict(RECORD), rng)
+        standing = {"name": "ckpt", "held": ["ckpt-1"], "preserved": [], "last_preserved": 4.0}
+        record += b"\n# shardwright-manager " + mutate_json(standing, rng)
         (tmp_path / "checkpoint").write_bytes(rng.choice([sound, mutate(sound, rng)]) + record)
-        catalog = Catalog(LocalStorage(), str(tmp_path), "ckpt", 1)
-        assert catalog.newest_first()
-        assert len(Retention(1, 1, "loss", every=2).expired(catalog.records)) < len(catalog.records)
-        assert all(Record.from_json(record.to_json()) for record in catalog.records)
+        view = Catalog(LocalStorage(), str(tmp_path), "ckpt").view
+        assert {"ckpt-1", "ckpt-2"} <= set(view.candidates)
+        assert all(Record.from_json(record.to_json()) for record in view.records)
         paths.find_checkpoint(tmp_path)
 
     assert_only_our_errors(attempt)
@@ -215,7 +216,7 @@ def test_a_mutated_state_file(tmp_path):
 )
 def test_an_odd_state_file_counts_as_damaged(line, cause, tmp_path):
     (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "ckpt-1"\n{line}\n')
-    assert cause in Catalog(LocalStorage(), str(tmp_path), "ckpt", None).trouble
+    assert cause in Catalog(LocalStorage(), str(tmp_path), "ckpt").view.trouble
 
 
 @pytest.mark.parametrize("field", [{"time": float("nan")}, {"maximize": "no"}, {"step": 1.5}])
@@ -230,7 +231,9 @@ TRAINING = {"version": 1, "progress": PROGRESS, "callbacks": {"E": {"wait": 1, "
 
 
 def training_state(prefix, text):
-    return SavedState(cio.save(prefix, {TRAINING_STATE: text}, durable=False), cio.CheckpointOptions())
+    return SavedState(
+        cio.save(prefix, {TRAINING_STATE: text}, durable=False), cio.CheckpointOptions()
+    )
 
 
 def test_a_mutated_training_state(prefix):

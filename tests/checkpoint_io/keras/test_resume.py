@@ -1,9 +1,13 @@
+import functools
 import json
+import pathlib
+import shutil
 import signal
 import subprocess
 import sys
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
@@ -155,3 +159,22 @@ def test_tf_keras_resumes_after_the_last_batch_of_an_epoch_of_unknown_length(tmp
     _, logs, calls = broken_then_resumed(tf_keras, tmp_path, "unknown length", 10, epochs=2)
     assert calls == 1 + 9  # One call is a dry repeat.
     assert {"loss", "val_loss"} <= logs.keys()
+
+
+def test_a_folder_of_the_first_release_resumes(tmp_path):
+    """It was stopped at step 6 of 12."""
+
+    def train(*callbacks):
+        keras.utils.set_random_seed(0)
+        dense = functools.partial(keras.layers.Dense, 2)
+        frozen, dropout = dense(name="frozen", trainable=False), keras.layers.Dropout(0.5, seed=1)
+        model = keras.Sequential([keras.Input((2,)), frozen, dropout, dense(), dense(name="head")])
+        model.compile("adam", "mse")
+        x = np.arange(16, dtype="f").reshape(8, 2) / 16
+        epochs = model.fit(x, x, 2, 3, shuffle=False, verbose=0, callbacks=[*callbacks]).epoch
+        return epochs, np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+    folder = shutil.copytree(pathlib.Path(__file__).with_name("format1"), tmp_path / "run")
+    epochs, weights = train(cio.ShardedCheckpoint(folder, monitor="loss", max_to_keep=1))
+    assert epochs == [1, 2]
+    np.testing.assert_allclose(weights, train()[1], atol=1e-6)  # Another processor wrote it.

@@ -1,14 +1,18 @@
+import errno
+import functools
 import os
+import pathlib
 import shutil
 import time
+from unittest import mock
 
 import pytest
 import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.storage.local.store import LocalStorage
-from tests.support import data_files, flip
+from checkpoint_io.storage.local.files import LocalFile
+from tests.support import VALUE, data_files, flip
 
 
 def manager_of(folder, max_to_keep=3, kind=cio.CheckpointManager, **settings):
@@ -77,9 +81,10 @@ def test_latest_best_and_every_kth_together_across_restarts(tmp_path, lose_state
         save(manager, step, losses=[loss])
         if lose_state:
             (tmp_path / "checkpoint").unlink()
-    assert on_disk(tmp_path) == [2, 4, 5, 8, 10, 11]
+    assert on_disk(tmp_path) == ([*range(1, 12)] if lose_state else [2, 4, 5, 8, 10, 11])
     assert manager.best_checkpoint == str(tmp_path / "ckpt-2")
-    assert manager_of(tmp_path, mode="max").best_checkpoint == str(tmp_path / "ckpt-10")
+    best = manager_of(tmp_path, mode="max").best_checkpoint
+    assert best == str(tmp_path / ("ckpt-3" if lose_state else "ckpt-10"))
     with pytest.raises(ValueError, match=r"'loss'.*\['accuracy'\]"):
         manager.save(metrics={"accuracy": 1})
 
@@ -111,22 +116,25 @@ def test_it_deletes_only_its_own_and_only_after_the_commit(tmp_path, monkeypatch
         shutil.copy(path, str(path).replace("ckpt-1.", "ckpt-100."))
     cio.save(tmp_path / "ckpt-50", {"a": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(LocalStorage, "window_bytes", None)
-        with pytest.raises(TypeError):
+        patch.setattr(LocalFile, "write", mock.Mock(side_effect=OSError(errno.EIO, "injected")))
+        with pytest.raises(cio.CheckpointError, match=r"Could not save .*ckpt-2: injected"):
             save(manager, 2)
     assert on_disk(tmp_path) == [1, 50, 100]
     save(resumed(tmp_path, max_to_keep=1), 2, 3)
     assert on_disk(tmp_path) == [3, 50, 100]
 
 
-def test_a_checkpoint_that_a_kill_left_unlisted_is_retired(tmp_path):
+def test_a_checkpoint_that_a_kill_left_unlisted_is_kept_and_tried_last(tmp_path):
     manager = manager_of(tmp_path, 1)
     save(manager, 1)
     state = (tmp_path / "checkpoint").read_bytes()
     manager_of(tmp_path, None).save(77)
     (tmp_path / "checkpoint").write_bytes(state)
+    assert resumed(tmp_path).latest_checkpoint == str(tmp_path / "ckpt-1")
     save(resumed(tmp_path, max_to_keep=1), 2)
-    assert on_disk(tmp_path) == [2]
+    assert on_disk(tmp_path) == [2, 77]
+    os.remove(data_files(str(tmp_path / "ckpt-2"))[0])
+    assert resumed(tmp_path).latest_checkpoint == str(tmp_path / "ckpt-77")
 
 
 @pytest.mark.parametrize("state", ["kept", "lost", "garbled"])
@@ -183,3 +191,165 @@ def test_relative_paths_graph_mode_and_gfile(tmp_path, monkeypatch):
         session.run(manager.checkpoint.v.initializer)
         assert [manager.save() for _ in range(2)] == ["graph/ckpt-1", "graph/ckpt-2"]
     assert on_disk("graph") == [2]
+
+
+def test_the_folder_is_the_one_from_the_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manager = manager_of("run", 2)
+    save(manager, 1, 2)
+    os.mkdir("elsewhere")
+    os.chdir("elsewhere")
+    save(manager, 3)
+    assert manager.restore_or_initialize() == str(tmp_path / "run" / "ckpt-3")
+    assert (on_disk("../run"), os.listdir()) == ([2, 3], [])
+    os.chdir(tmp_path)
+    assert manager.checkpoints == ["run/ckpt-2", "run/ckpt-3"]
+
+
+def test_the_fallback_follows_the_order_of_saves_through_preserved_ones(tmp_path):
+    with mock.patch("time.time", return_value=1e9) as clock:
+        manager = manager_of(tmp_path, 1, keep_checkpoint_every_n_hours=1, keep_best=1)
+        for number, seconds, loss in [(9, 100, 0), (7, 8000, 1), (8, 12000, 1), (1, 50, 1)]:
+            clock.return_value = 1e9 + seconds
+            manager.save(number, metrics={"loss": loss})
+    for number in (1, 8, 7, 9):
+        assert resumed(tmp_path).latest_checkpoint == str(tmp_path / f"ckpt-{number}")
+        os.remove(data_files(str(tmp_path / f"ckpt-{number}"))[0])
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_what_the_user_takes_off_the_list_is_kept(tmp_path, restart):
+    manager = manager_of(tmp_path, 2)
+    save(manager, 1, 2)
+    lines = (tmp_path / "checkpoint").read_text().splitlines(keepends=True)
+    (tmp_path / "checkpoint").write_text("".join([lines[0], lines[2], *lines[4:]]))
+    save(resumed(tmp_path, max_to_keep=2) if restart else manager, 3, 4, 5)
+    assert on_disk(tmp_path) == [1, 4, 5]
+
+
+def test_a_plain_save_beside_a_live_manager_does_not_stop_retention(tmp_path):
+    manager = manager_of(tmp_path, 2)
+    for value in range(4):
+        save(manager, value)
+        cio.Checkpoint(v=tf.Variable(0)).save(tmp_path / "final")
+    assert on_disk(tmp_path) == [3, 4] and cio.verify(tmp_path / "final-1")
+
+
+def test_an_evaluator_sees_the_folder_as_it_is_now(tmp_path):
+    trainer, evaluator = manager_of(tmp_path, 1), manager_of(tmp_path, 1)
+    for value in (1, 2):
+        save(trainer, value)
+        assert evaluator.restore_or_initialize() == trainer.latest_checkpoint
+        assert int(evaluator.checkpoint.v) == value
+
+
+@pytest.mark.parametrize("writer", [cio.CheckpointManager, tf.train.CheckpointManager])
+def test_two_names_in_one_folder(tmp_path, writer):
+    best, last = (manager_of(tmp_path, 1, writer, checkpoint_name=n) for n in ("best", "ckpt"))
+    for value in (1, 2):
+        save(best, value)
+        save(last, 10 * value, 10 * value + 1)
+    restored = {n: resumed(tmp_path, checkpoint_name=n) for n in ("best", "ckpt", "new")}
+    assert [int(manager.checkpoint.v) for manager in restored.values()] == [2, 21, 21]
+    save(manager_of(tmp_path, 1, checkpoint_name="best"), 3)
+    assert (on_disk(tmp_path), int(resumed(tmp_path).checkpoint.v)) == ([4], 21)
+    assert (tmp_path / "best-2.index").exists() == (writer is tf.train.CheckpointManager)
+
+
+def test_the_state_file_is_followed_elsewhere_and_nothing_there_is_deleted(
+    tmp_path, warnings_logged
+):
+    wanted = cio.Checkpoint(v=tf.Variable(4)).save(tmp_path / "pretrained" / "ckpt")
+    save(manager_of(tmp_path / "run"), 9)
+    tf.compat.v1.train.update_checkpoint_state(
+        str(tmp_path / "run"), wanted, [wanted], None, [time.time()], 1.0
+    )
+    manager = resumed(tmp_path / "run", max_to_keep=1)
+    assert (manager.latest_checkpoint, int(manager.checkpoint.v)) == (wanted, 4)
+    assert sum("has a different ckpt-1" in text for text in warnings_logged()) == 1
+    save(manager, 5, 6)
+    assert (on_disk(tmp_path / "pretrained"), on_disk(tmp_path / "run")) == ([1], [1, 3])
+
+
+class Lenient(tf.train.Checkpoint):
+    def restore(self, path):
+        return super().restore(path).expect_partial()
+
+
+class Watched(cio.Checkpoint):
+    def _write(self, file_prefix, options=None):
+        self.written = super()._write(file_prefix, options)
+        return self.written
+
+
+class OldStyle(tf.compat.v1.train.Checkpoint):
+    def restore(self, save_path):
+        return super().restore(save_path).expect_partial()
+
+
+@pytest.mark.parametrize("kind", [tf.compat.v1.train.Checkpoint, OldStyle, Lenient, Watched])
+def test_every_class_of_checkpoint_gets_our_saver_and_loader(kind, tmp_path):
+    saved = kind(a=tf.Variable(1), b=tf.Variable(2))
+    path = cio.CheckpointManager(saved, tmp_path, 1).save()
+    assert cio.open_checkpoint(path).plan.policy and getattr(saved, "written", path) == path
+    fresh = kind(a=tf.Variable(0), b=tf.Variable(0))
+    options = cio.CheckpointOptions(rules=cio.RestoreRules(exclude="b"))
+    cio.CheckpointManager(fresh, tmp_path, 1, options=options).restore_or_initialize()
+    assert [int(v) for v in (fresh.a, fresh.b, fresh.save_counter)] == [1, 0, 1]
+    assert type(fresh) is kind
+
+
+@pytest.mark.parametrize("name", ["inner/ckpt", pathlib.Path("ckpt"), "a.b [1]"])
+def test_names_and_counters_as_the_stock_manager_takes_them(name, tmp_path):
+    def outcome(api):
+        folder, step = tmp_path / api.__name__, tf.Variable(0.0)
+        make = functools.partial(api.CheckpointManager, directory=folder, checkpoint_name=name)
+        manager = make(
+            api.Checkpoint(s=step), max_to_keep=2, step_counter=step, checkpoint_interval=0.5
+        )
+        for _ in range(7):
+            step.assign_add(0.25)
+            manager.save()
+        listing = make(None, max_to_keep=2)
+        paths = [
+            *manager.checkpoints,
+            listing.latest_checkpoint,
+            tf.train.latest_checkpoint(folder),
+        ]
+        return [os.path.relpath(path or folder, folder) for path in paths]
+
+    ours, stock = outcome(cio), outcome(tf.train)
+    # TensorFlow takes the brackets for a pattern, and so finds no latest checkpoint.
+    assert ours == stock and ours[:3] == [f"{name}-3", f"{name}-4", f"{name}-4"]
+    assert len([*(tmp_path / "checkpoint_io").rglob("*.index")]) == 2
+
+
+def test_a_name_outside_the_folder_is_never_deleted(tmp_path, warnings_logged):
+    save(manager_of(tmp_path / "run", 1, checkpoint_name=str(tmp_path / "ckpt")), 1, 2)
+    assert on_disk(tmp_path) == [1, 2] and "which is outside" in warnings_logged()[0]
+    assert int(resumed(tmp_path / "run", checkpoint_name=str(tmp_path / "ckpt")).checkpoint.v) == 2
+
+
+def test_resharding_keeps_the_step_and_the_metrics(tmp_path):
+    save(manager_of(tmp_path / "run"), 1, 2, losses=[0.1, 0.9])
+    for old, new in ((1, 5), (2, 6)):
+        cio.reshard(tmp_path / f"run/ckpt-{old}", tmp_path / f"ckpt-{new}", sp.BalancedPolicy(2))
+    assert manager_of(tmp_path).best_checkpoint == str(tmp_path / "ckpt-5")
+
+
+def test_the_array_functions_take_every_path_that_the_commands_do(tmp_path):
+    save(manager_of(tmp_path), 1, 2)
+    ends = ["", "checkpoint", "ckpt-2.index", "ckpt-2.data-00000-of-00001"]
+    for path in [*(tmp_path / end for end in ends), f'"{tmp_path}"']:
+        assert cio.load(path)["v" + VALUE] == cio.open_checkpoint(path).read("v" + VALUE) == 2
+        assert cio.verify(path)
+
+
+def test_a_folder_of_the_first_release_goes_on(tmp_path):
+    """It has keep_best=1, keep_checkpoint_every_n_hours=1, and the losses 5, 1, 4, 3 and 2."""
+    folder = shutil.copytree(pathlib.Path(__file__).with_name("format1"), tmp_path / "run")
+    assert on_disk(folder) == [2, 3, 5]
+    manager = resumed(folder, max_to_keep=1, keep_best=1)
+    assert (int(manager.checkpoint.v), manager.best_checkpoint) == (5, str(folder / "ckpt-2"))
+    save(manager, 6, losses=[9])
+    assert on_disk(folder) == [2, 3, 6]

@@ -150,7 +150,9 @@ def test_a_grown_vocabulary_with_its_slots(slots_exist, prefix):
     assert bool(fresh.get_slot_names()) == slots_exist
     report = read(prefix, rules, table=new, optimizer=fresh).expect_partial().report
     assert len(report.resized) == 3
-    assert not slots_exist or dry == report
+    # A dry run makes no slots, so it reports only those that exist.
+    assert set(dry.resized) == {k for k in report.resized if slots_exist or "SLOT" not in k}
+    assert (dry == report) == slots_exist
     assert bits(new) == bits(np.concatenate([old, np.full((2, 2), 9, "f")]))
     assert bits(fresh.get_slot(new, "m")) == bits(
         np.pad(optimizer.get_slot(old, "m"), [(0, 2), (0, 0)])

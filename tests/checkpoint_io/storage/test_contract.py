@@ -171,3 +171,12 @@ def test_the_keras_callback(moto_store):
         assert history.epoch == [epochs - 1]
     cio.load_weights(fresh := model(), moto_store.folder, options=options)
     assert bits(fresh.weights[0]) == bits(trained.weights[0])
+
+
+def test_a_plain_save_writes_the_state_file(store):
+    options = cio.CheckpointOptions(storage_options=store.options)
+    checkpoint = cio.Checkpoint(v=tf.Variable(1))
+    paths = [checkpoint.save(f"{store.folder}/ckpt", options) for _ in range(2)]
+    manager = cio.CheckpointManager(None, store.folder, 1, checkpoint_name="x", options=options)
+    assert manager.latest_checkpoint == paths[1]
+    assert cio.verify(store.folder, storage_options=store.options)

@@ -1,44 +1,48 @@
-"""The `checkpoint` file that `tf.train.latest_checkpoint` reads. Our records are comments in it."""
+"""The `checkpoint` file that `tf.train.latest_checkpoint` reads."""
 
 from __future__ import annotations
 
 import codecs
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from google.protobuf import text_format
 
 from checkpoint_io.bundle import protos
 from checkpoint_io.errors import FormatError
-from checkpoint_io.manager.retention import Record
 from sharding_policies.errors import printable
 
 NAME = "checkpoint"
 MAX_BYTES = 64 << 20
 _MAX_PATH = 4096
-_COMMENT = "# shardwright "
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """The checkpoints that a folder lists, oldest first, with their paths as they are written."""
+    """A folder's latest checkpoint, and the time of each that it lists, oldest first."""
 
-    paths: Sequence[str]
-    times: Sequence[float]
-    last_preserved: float
-    records: Sequence[Record] = ()
+    latest: str
+    stamps: Mapping[str, float]
+    last_preserved: float = 0
+    comments: Sequence[str] = ()
+
+
+def check_size(size: int) -> None:
+    """Refuses a file that is too large, before it is read."""
+    if size > MAX_BYTES:
+        raise FormatError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
 
 
 def encode(state: State) -> bytes:
     """The bytes of the file."""
     message = protos.State(
-        model_checkpoint_path=state.paths[-1],
-        all_model_checkpoint_paths=state.paths,
-        all_model_checkpoint_timestamps=state.times,
-        last_preserved_timestamp=state.last_preserved,
+        model_checkpoint_path=state.latest, all_model_checkpoint_paths=state.stamps
     )
-    comments = "".join(f"{_COMMENT}{record.to_json()}\n" for record in state.records)
+    if any(state.stamps.values()):
+        message.all_model_checkpoint_timestamps.extend(state.stamps.values())
+        message.last_preserved_timestamp = state.last_preserved
+    comments = "".join(f"# {comment}\n" for comment in state.comments)
     return (text_format.MessageToString(message) + comments).encode()
 
 
@@ -62,12 +66,6 @@ def decode(data: bytes) -> State:
     floor = message.last_preserved_timestamp
     if not all(map(math.isfinite, (floor, *times))):
         raise FormatError("it lists a time that is not finite")
-    listed = dict(
-        zip(paths, times if len(times) == len(paths) else [floor] * len(paths), strict=True)
-    )
-    listed[latest] = listed.pop(latest, floor)
+    stamps = dict(zip(paths, times if len(times) == len(paths) else [0] * len(paths), strict=True))
     lines = (line.strip() for line in text.split("\n"))
-    records = [
-        Record.from_json(line[len(_COMMENT) :]) for line in lines if line.startswith(_COMMENT)
-    ]
-    return State(list(listed), list(listed.values()), floor, list(filter(None, records)))
+    return State(latest, stamps, floor, [line[1:].strip() for line in lines if line[:1] == "#"])

@@ -1,0 +1,46 @@
+import math
+
+import pytest
+
+from checkpoint_io.manager.records import Entry, Record
+from checkpoint_io.manager.retention import Retention
+
+LOSSES = [3, 1, math.nan, 1, 7, 5]
+LISTED = [
+    Entry(Record(str(step), 0, step, {"loss": loss}), stamp=step * 2000.0)
+    for step, loss in enumerate(LOSSES, start=1)
+]
+
+
+def names(entries, test):
+    return "".join(entry.record.name for entry in entries if test(entry))
+
+
+@pytest.mark.parametrize(
+    ("rules", "damaged", "kept"),
+    [
+        (Retention(None), "", "123456"),
+        (Retention(2), "", "56"),
+        (Retention(2), "56", "3456"),
+        (Retention(1, 1, "loss"), "", "26"),
+        (Retention(1, 1, "loss"), "2", "46"),
+        (Retention(1, 9, "loss"), "", "12456"),
+        (Retention(1, 1, "loss", maximize=True), "", "56"),
+        (Retention(1, 1, "accuracy"), "", "6"),
+        (Retention(1, 1, "loss", every=3), "", "236"),
+    ],
+)
+def test_the_rules_add_up(rules, damaged, kept):
+    after, _ = rules.apply(LISTED, 0, set(damaged))
+    assert names(after, lambda entry: entry.is_listed) == kept
+
+
+def test_preservation_is_settled_once_as_each_leaves_the_latest():
+    after, last = Retention(1, 1, "loss", hours=1).apply(LISTED, 0)
+    assert (names(after, lambda entry: entry.preserved), last) == ("24", 8000)
+    listed = [entry for entry in after if entry.is_listed]
+    after, last = Retention(1).apply(listed, last)
+    assert (names(after, lambda entry: entry.preserved and not entry.is_listed), last) == (
+        "2",
+        8000,
+    )
