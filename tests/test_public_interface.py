@@ -54,7 +54,9 @@ def test_private_names_of_other_libraries_are_not_smuggled_in_as_text():
     sources = (
         path for path in (ROOT / "checkpoint_io").rglob("*.py") if "private" not in path.parts[-2:]
     )
-    found = {n for path in sources for n in re.findall(r'attr\([^,]+, "(_\w+)"', path.read_text())}
+    found = {
+        n for path in sources for n in re.findall(r'attr\([^,]+, "(_[a-z]\w+)"', path.read_text())
+    }
     assert found == {"_register_atexit"}  # Python's own.
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint_io.api.opened import CheckpointReader, stored_plan
+from checkpoint_io.api.opened import stored_plan
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
@@ -23,6 +23,7 @@ from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Meter
 from sharding_policies.errors import listing, printable
+from sharding_policies.geometry import Box
 from sharding_policies.selectors import Selector
 from sharding_policies.sizes import format_size
 
@@ -138,9 +139,8 @@ def _show_tensor(args: argparse.Namespace) -> bool:
         for axis in range(len(tensor.shape))
     ]
     reader.settings = dataclasses.replace(reader.settings, progress=None)
-    corner = values.plain(CheckpointReader(reader, None).read(tensor.key, tuple(map(slice, most))))
-    if corner.dtype == object:
-        corner = np.vectorize(lambda text: bytes(text[:80]), otypes=[object])(corner)
+    box = Box([0] * len(most), map(min, most, tensor.shape))
+    corner = values.preview(reader, tensor, box)
     if args.json:
         output.print_json(
             {**_tensor_json(tensor), "statistics": stats, "first_values": corner.tolist()}

@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.convert import bands, comparable
 from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import Meter
+from checkpoint_io.transfer.sources import objects
 from checkpoint_io.transfer.targets import Match
 from sharding_policies.geometry import Box
 
 # Arithmetic widens each element and makes several temporaries of it.
 _WORK_BYTES = 128
+_SHOWN_BYTES = 80
 _MOST_ELEMENTS = 1 << 20
 
 
@@ -32,6 +35,21 @@ def _stream(
     if match.dtype.itemsize:
         return bands.side_by_side(matched, elements, meter)
     return comparable.side_by_side(matched, elements * 8, meter)
+
+
+def preview(reader: BundleReader, tensor: StoredTensor, box: Box) -> NDArray[Any]:
+    """A small box of a tensor, with each string or variant cut short."""
+    match, shown = Match.as_stored(tensor), np.empty(box.shape, tensor.dtype.numpy)
+    if tensor.dtype.name == "string":
+        for at, length in np.ndenumerate(StoredSource(reader, match, box).lengths):
+            start = np.empty(min(length, _SHOWN_BYTES), np.uint8)
+            reader.read_excerpt(tensor.key, Box(at, [1] * len(at)), 0, start)
+            shown[at] = start.tobytes()
+        return shown
+    reader.read(match.requests(box, shown))
+    if tensor.dtype.name == "variant":
+        return objects([element[:_SHOWN_BYTES] for element in shown.flat], box.shape)
+    return plain(shown)
 
 
 def plain(values: NDArray[Any]) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from concurrent.futures import Future
 
 from absl import logging
 
-from checkpoint_io.runtime.tasks import Task
+from checkpoint_io.runtime.tasks import Task, in_signal_handler
 from sharding_policies.errors import printable
 
 # True on the background thread and its helpers, whose callbacks must not wait for the save.
@@ -32,8 +32,9 @@ class _Save(Future[str]):
         super().__init__()
         self.set_running_or_notify_cancel()
         self.seen = False
+        self.starter = threading.current_thread()
         self._prefix = prefix
-        # There are some only if a signal handler started one while this one was being prepared.
+        # A signal handler may have started one while this one was being prepared.
         jobs = [job, *(save.task.wait for save in _lane.pending)]
         self.task: Task[None] = Task(lambda: self._run(jobs), self._publish)
 
@@ -83,10 +84,18 @@ class _Lane:
 _lane = _Lane()
 
 
-def wait() -> None:
-    """Waits for the pending save. Raises its failure, unless that has been seen."""
+def wait(insist: bool = False) -> None:
+    """Waits for the pending save, and raises its failure unless that has been seen.
+
+    Unless we `insist`, a failure is left for the thread that started the save. It would be lost on
+    another, and in a signal handler it would prevent the last save.
+    """
     for save in () if _is_saving.get() else list(_lane.pending):
         save.task.wait()
+        if save.task.error is not None and not (save.seen or insist):
+            is_theirs = save.starter is not threading.current_thread() and save.starter.is_alive()
+            if is_theirs or in_signal_handler():
+                continue
         with contextlib.suppress(ValueError):  # Another waiter was first.
             _lane.pending.remove(save)
         if not save.seen:
@@ -129,7 +138,7 @@ def _start(future: _Save) -> _Save:
 @atexit.register
 def _report_at_exit() -> None:
     try:
-        wait()
+        wait(insist=True)
     except Exception:
         print("Shardwright: the last background save failed.", file=sys.stderr)
         traceback.print_exc()

@@ -11,10 +11,13 @@ from __future__ import annotations
 import _thread
 import contextvars
 import functools
+import inspect
 import os
+import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -139,3 +142,12 @@ def stop_if_cancelled() -> None:
     task = _current.get()
     if task is not None and task.cancelled:
         raise Cancelled("interrupted")
+
+
+def in_signal_handler() -> bool:
+    """Whether this call comes from a signal handler, which has interrupted unrelated code."""
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
+        function: Any = getattr(handler, "func", handler)  # Of a `functools.partial`.
+        codes.add(getattr(function, "__code__", None) or getattr(function.__call__, "__code__", 0))
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,9 @@ from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.options import own_copy
 from checkpoint_io.tf.private import checkpoints
 from checkpoint_io.tf.state import GraphState, for_stock_ops, why_stock_ops
+from checkpoint_io.tf.traces import outside_traces
+
+_counting = threading.RLock()
 
 
 class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
@@ -28,13 +32,14 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
 
     # It has no state and calls no `super`, so a manager can lend its methods to any checkpoint.
 
+    @outside_traces
     def save(self, file_prefix: Any, options: Any = None) -> Any:
         """Saves to `file_prefix` with the next `save_counter` appended, and returns that prefix."""
-        self.sync()  # Before the counter moves, since this may raise.
+        wait_for_save()  # Before the counter moves, since this may raise.
         own = own_copy(options)
         if why_stock_ops(os.fsdecode(file_prefix), own):
             return tf.train.Checkpoint.save(self, file_prefix, own)
-        prefix = f"{os.fsdecode(file_prefix)}-{int(self.save_counter.assign_add(1).numpy())}"
+        prefix = f"{os.fsdecode(file_prefix)}-{count_save(self)}"
         with as_stock_errors():
             place = locate(prefix, own.storage_options)
         own.experimental_write_callbacks = [
@@ -43,6 +48,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         ]
         return self._write(prefix, own)
 
+    @outside_traces
     def _write(self, file_prefix: Any, options: Any = None) -> Any:
         """What `write`, `save` and TensorFlow's own manager all call."""
         own = own_copy(options)
@@ -50,7 +56,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
             file_prefix = tf.convert_to_tensor(file_prefix).numpy()
         prefix = file_prefix if tf.is_tensor(file_prefix) else os.fsdecode(file_prefix)
         if reason := why_stock_ops(prefix, own):
-            self.sync()
+            wait_for_save()
             return checkpoints.stock_write(self, prefix, for_stock_ops(own, reason))
         state = GraphState(self, own)
 
@@ -70,7 +76,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
     def read(self, save_path: Any, options: Any = None) -> Any:
         """Restores from a prefix that `write` or `save` returned, and returns a status."""
         own = own_copy(options)
-        self.sync()
+        wait_for_save()
         if save_path is None:
             return checkpoints.stock_read(self, None, own)
         prefix = os.fsdecode(save_path.numpy() if tf.is_tensor(save_path) else save_path)
@@ -93,7 +99,19 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
     def sync(self) -> None:
         """Waits for the background save, if there is one, and raises its failure."""
         with as_stock_errors():
-            background.wait()
+            background.wait(insist=True)
+
+
+def wait_for_save() -> None:
+    """Waits for the background save, and raises its failure if that is this thread's to hear."""
+    with as_stock_errors():
+        background.wait()
+
+
+def count_save(checkpoint: Any) -> int:
+    """Moves `save_counter` on, and gives a number that no other thread gets."""
+    with _counting:
+        return int(checkpoint.save_counter.assign_add(1).numpy())
 
 
 def _list_alone(place: Location, durable: bool) -> None:

@@ -18,12 +18,13 @@ from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.runtime import background
 from checkpoint_io.storage import PathLike, can_locate, locate
-from checkpoint_io.tf.checkpoint import Checkpoint
+from checkpoint_io.tf.checkpoint import Checkpoint, count_save, wait_for_save
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.gfile_folders import GFileFolders
 from checkpoint_io.tf.options import CheckpointOptions, own_copy
 from checkpoint_io.tf.private import checkpoints
 from checkpoint_io.tf.state import GraphState
+from checkpoint_io.tf.traces import outside_traces
 from sharding_policies.errors import printable
 
 _UNREADABLE = (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError)
@@ -101,6 +102,7 @@ class CheckpointManager(tf.train.CheckpointManager):  # type: ignore[misc]
         """The prefix of the kept checkpoint with the best metric."""
         return self._core.path(best.name) if (best := self._core.best) else None
 
+    @outside_traces
     def save(
         self,
         checkpoint_number: Any = None,
@@ -123,7 +125,7 @@ class CheckpointManager(tf.train.CheckpointManager):  # type: ignore[misc]
         step = None if self._step_counter is None else _evaluate(self._step_counter)
         if step is not None and not self._is_due(step, check_interval):
             return None
-        self.sync()
+        wait_for_save()
         base, count = _class_of(self._checkpoint), self._count_save()
         number = count if checkpoint_number is None else int(_evaluate(checkpoint_number))
         prefix = self._core.path(self._core.catalog.name_for(number))
@@ -150,8 +152,7 @@ class CheckpointManager(tf.train.CheckpointManager):  # type: ignore[misc]
 
     def _count_save(self) -> int:
         if tf.executing_eagerly():
-            self._checkpoint.save_counter.assign_add(1)
-            return int(self._checkpoint.save_counter.numpy())
+            return count_save(self._checkpoint)
         session = tf.compat.v1.get_default_session()
         if self._increment is None:
             counter = self._checkpoint.save_counter
@@ -180,7 +181,7 @@ class CheckpointManager(tf.train.CheckpointManager):  # type: ignore[misc]
     def sync(self) -> None:
         """Waits for the background save, if there is one, and raises its failure."""
         with as_stock_errors():
-            background.wait()
+            background.wait(insist=True)
 
 
 def open_manager(

@@ -8,11 +8,13 @@ import tensorflow as tf
 
 from checkpoint_io.tf.graph.capture import detached, sources_of
 from checkpoint_io.tf.graph.object_graph import Item, variable_items
+from checkpoint_io.tf.traces import outside_traces
 from checkpoint_io.transfer import blocks
 from checkpoint_io.transfer.sources import Source
 from sharding_policies.errors import printable
 
 
+@outside_traces
 def value_sources(key: str, value: Any, stock_compatible: bool, snapshot: bool) -> list[Source]:
     """The sources for a tensor or any kind of variable, as it is now."""
     if not tf.executing_eagerly():

@@ -6,6 +6,7 @@ finds is gathered first, then checked as a whole, and only then read.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,9 @@ from checkpoint_io.tf.private.positions import Coordinator, Position
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.targets import scratch_holding, stack_tiny, variable_target
 from checkpoint_io.transfer.targets import Request, Target
+
+# Two restores that filled one buffer would leave a mixture, and each fail its checksums.
+_filling = threading.RLock()
 
 
 class GraphLoader:
@@ -110,7 +114,7 @@ class GraphLoader:
         self.matcher.finish()
         reader, verify = self._reader, verifies_first(self._reader)
         registered.require_reachable(savers, reader.prefix)
-        with naming_changes() as changed:
+        with _filling, naming_changes() as changed:
             if savers:
                 (reader.read if verify else reader.check)(self._outside_graph())
             restore(reader, stack_tiny(targets), verify, changed)

@@ -169,7 +169,7 @@ def test_a_folder_of_the_first_release_resumes(tmp_path):
         dense = functools.partial(keras.layers.Dense, 2)
         frozen, dropout = dense(name="frozen", trainable=False), keras.layers.Dropout(0.5, seed=1)
         model = keras.Sequential([keras.Input((2,)), frozen, dropout, dense(), dense(name="head")])
-        model.compile("adam", "mse")
+        model.compile("adam", "mse", jit_compile=False)
         x = np.arange(16, dtype="f").reshape(8, 2) / 16
         epochs = model.fit(x, x, 2, 3, shuffle=False, verbose=0, callbacks=[*callbacks]).epoch
         return epochs, np.concatenate([weight.ravel() for weight in model.get_weights()])

@@ -1,6 +1,7 @@
 import concurrent.futures
 import gc
 import os
+import signal
 import threading
 import weakref
 
@@ -286,3 +287,26 @@ def test_the_future_works_with_the_standard_library(prefix, gate):
     gate.set()
     assert concurrent.futures.wait([future], 60).done == {future}
     assert called.wait(60) and future.exception() is None
+
+
+def test_a_failure_is_kept_from_other_threads_and_from_a_handler_that_interrupts_a_trace(tmp_path):
+    (tmp_path / "file").touch()
+    checkpoint, saved = cio.Checkpoint(v=tf.Variable(7)), []
+    manager = cio.CheckpointManager(checkpoint, tmp_path / "run", 1)
+    sound = cio.save(tmp_path / "sound", {"a": 1})
+    checkpoint.write(tmp_path / "file" / "ckpt", ASYNC)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(cio.load, sound).result() == {"a": 1}
+
+    def handler(*_):
+        saved.extend([manager.save(), checkpoint.save(tmp_path / "a"), checkpoint.write(sound)])
+        saved.append(cio.save(tmp_path / "b", {"v" + VALUE: checkpoint.v}))
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    try:
+        tf.function(lambda: signal.raise_signal(signal.SIGUSR1), autograph=False)()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert [stock_load(path)["v" + VALUE] for path in saved] == [7] * 4
+    with pytest.raises(cio.CheckpointError, match="file/ckpt"):
+        checkpoint.sync()

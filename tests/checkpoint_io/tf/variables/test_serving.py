@@ -1,5 +1,6 @@
 """Restores into variables that something else is reading."""
 
+import concurrent.futures
 import sys
 
 import numpy as np
@@ -86,3 +87,21 @@ def test_not_in_place_costs_one_variable(prefix):
         print(measure(lambda: checkpoint.read(sys.argv[1], options))[1])
     """
     assert float(run_python(script, prefix).stdout) <= 128 + 8 + 64
+
+
+def test_restores_on_two_threads_take_turns(prefix):
+    v, paths = (
+        tf.Variable(tf.zeros(SHAPE)),
+        [saved(f"{prefix}{n}", np.full(SHAPE, n, "f4")) for n in (1, 2)],
+    )
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        others = []
+
+        def start_another():
+            if not others:
+                others.append(pool.submit(cio.Checkpoint(v=v).read, paths[1]))
+                concurrent.futures.wait(others, 0.5)
+
+        cio.Checkpoint(v=v).read(paths[0], options(start_another, verify_first=False))
+    others[0].result().assert_consumed()
+    assert np.unique(v).tolist() == [2]
