@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/shardwright demo
 
 test: $(VENV)/.extra-test
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not slow"
+
+test-slow: $(VENV)/.extra-test
+	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .

@@ -20,16 +20,18 @@ class Selector:
     Text is a glob that must match one or more whole components of the key: "optimizer" matches
     "model/optimizer/lr" but not "my_optimizer/lr". A leading "/" ties it to the start of the key,
     and "*" may cross slashes. A compiled regular expression is searched for in the key. A
-    function gets the `TensorInfo`.
+    function gets the `TensorInfo`. Patterns try the name as well as the key.
     """
 
     def __init__(self, selector: SelectorLike) -> None:
         self._test: Callable[[TensorInfo], object]
         if isinstance(selector, str):
             glob = _compile_glob(selector)
-            self._test = lambda tensor: glob.match(f"/{tensor.key}/")
+            self._test = lambda tensor: any(
+                glob.match(f"/{text}/") for text in _texts(tensor, selector)
+            )
         elif isinstance(selector, re.Pattern):
-            self._test = lambda tensor: selector.search(tensor.key)
+            self._test = lambda tensor: any(map(selector.search, _texts(tensor, selector.pattern)))
         elif callable(selector):
             self._test = selector
         else:
@@ -44,6 +46,13 @@ class Selector:
 
     def __repr__(self) -> str:
         return self._name
+
+
+def _texts(tensor: TensorInfo, pattern: str) -> set[str]:
+    """A weight answers to its key under an optimizer only if the pattern spells out the place."""
+    if tensor._plain_key and "trainable_variables" not in pattern:
+        return {tensor._plain_key, tensor.name}
+    return {tensor.key, tensor.name}
 
 
 def warn_unmatched(selectors: Iterable[Selector], tensors: Sequence[TensorInfo], role: str) -> None:

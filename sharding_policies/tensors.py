@@ -45,6 +45,7 @@ class TensorInfo:
         nbytes: The bytes that `box` takes in a file, framing included. It must be given for
             strings and variants.
         splittable: Whether a policy may cut `box` into smaller pieces.
+        name: A weight's own path, such as "encoder/dense/kernel"; else the key.
     """
 
     key: str
@@ -55,10 +56,13 @@ class TensorInfo:
     task: str
     nbytes: int
     splittable: bool
+    name: str
 
     # Set by savers through `with_details`.
     _pinned = ""  # Why the saver cannot cut this tensor.
     _measured = True  # False where the size is known only once a graph runs.
+    # For a weight whose key leads through an optimizer: the key that it has without one.
+    _plain_key = ""
     _sharding = ""  # The mesh and spec that hold it, as `mesh.to_json` gives them.
     # The running total of the strings' bytes on disk, in row-major order.
     _string_ends: ClassVar[NDArray[np.int64] | None] = None
@@ -73,6 +77,7 @@ class TensorInfo:
         task: str = "",
         nbytes: int | None = None,
         splittable: bool = True,
+        name: str | None = None,
     ) -> None:
         kind, full = dtypes.lookup(dtype), geometry.whole(tuple(shape))
         if box is not None and not geometry.contains(full, box):
@@ -83,7 +88,7 @@ class TensorInfo:
         nbytes = box.size * kind.itemsize if nbytes is None else operator.index(nbytes)
         state = vars(self)
         state.update(key=key, dtype=kind.name, shape=full.shape, box=box, device=device)
-        state.update(task=task, nbytes=nbytes)
+        state.update(task=task, nbytes=nbytes, name=name or key)
         if not splittable:
             state["_pinned"] = "it is marked as not splittable"
         state["splittable"] = not why_whole(self, stock_compatible=True)

@@ -32,6 +32,7 @@ class CheckpointReader:
 
     def __init__(self, bundle: BundleReader, rules: RestoreRules | None) -> None:
         self._bundle = bundle
+        bundle.attach_names()
         self._matcher = Matcher(bundle, rules)
         self._matches = {match.key: match for match in self._matcher.match_all()}
         infos = {key: match.info() for key, match in self._matches.items()}

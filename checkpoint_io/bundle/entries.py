@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from sharding_policies.dtypes import DType
 from sharding_policies.geometry import Box
-from sharding_policies.tensors import TensorInfo
+from sharding_policies.tensors import TensorInfo, with_details
 
 FORMAT_VERSION = 1
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -32,6 +33,24 @@ class StoredPiece:
     has_crc: bool = True  # Not so in the files of other formats.
 
 
+class Label(NamedTuple):
+    """What people call a tensor. See `TensorInfo.name`."""
+
+    name: str = ""
+    plain_key: str = ""
+
+    def on(self, info: TensorInfo) -> TensorInfo:
+        """The metadata with this label."""
+        return (
+            with_details(info, name=self.name or info.key, _plain_key=self.plain_key)
+            if any(self)
+            else info
+        )
+
+
+NO_LABEL = Label()
+
+
 @dataclasses.dataclass(slots=True, eq=False)
 class StoredTensor:
     """A tensor and its pieces."""
@@ -41,6 +60,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     pieces: list[StoredPiece]
     sharding: str = ""  # The mesh and spec that it was laid out by, as JSON.
+    label: Label = NO_LABEL  # From the object graph; see `BundleReader.attach_names`.
 
     @property
     def nbytes(self) -> int:
@@ -49,17 +69,18 @@ class StoredTensor:
 
     def info(self) -> TensorInfo:
         """The metadata of the whole tensor."""
-        return TensorInfo(self.key, self.dtype.name, self.shape, nbytes=self.nbytes)
+        return self.label.on(TensorInfo(self.key, self.dtype.name, self.shape, nbytes=self.nbytes))
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """The facts about a checkpoint as a whole. The last three are empty in stock files."""
+    """The facts about a checkpoint as a whole. All but the first are empty in stock files."""
 
     num_shards: int
     format: int = 0
     policy: str = ""
     record: str = ""  # What a checkpoint manager remembers about it.
+    metadata: str = ""  # What a file of another format said about itself, as JSON.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -83,7 +83,7 @@ def _header(items: Iterator[tuple[bytes, bytes]]) -> Header:
         raise UnsupportedError(f"it has more than the limit of {limits.MAX_SHARDS + 1:,} shards")
     extra = header.extra
     policy, record = entries.to_text(extra.policy), entries.to_text(extra.record)
-    return Header(header.num_shards, extra.format, policy, record)
+    return Header(header.num_shards, extra.format, policy, record, entries.to_text(extra.metadata))
 
 
 def _tensor(name: bytes, value: bytes, others: dict[bytes, bytes], num_shards: int) -> StoredTensor:

@@ -15,13 +15,16 @@ from sharding_policies import limits
 class IndexWriter:
     """An index that lacks only its shard count, which the commit chooses."""
 
-    def __init__(self, tensors: Iterable[StoredTensor], policy: str, record: str = "") -> None:
+    def __init__(
+        self, tensors: Iterable[StoredTensor], policy: str, record: str = "", metadata: str = ""
+    ) -> None:
         items = sorted(item for tensor in tensors for item in _items(tensor))
         self._blocks = list(table.pack_blocks(items))
         self._extra = {
             "format": FORMAT_VERSION,
             "policy": policy.encode(errors="backslashreplace"),
             "record": record.encode(),
+            "metadata": to_bytes(metadata) or None,
         }
 
     def encode(self, num_shards: int) -> bytes:

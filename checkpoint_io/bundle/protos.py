@@ -16,7 +16,12 @@ _MESSAGES = {
     "Extent": {"start": (1, "int64"), "length": (2, "int64")},
     "Slice": {"extent": (1, "*Extent")},
     "Version": {"producer": (1, "int32"), "min_consumer": (2, "int32")},
-    "HeaderExtra": {"format": (1, "int32"), "policy": (2, "bytes"), "record": (3, "bytes")},
+    "HeaderExtra": {
+        "format": (1, "int32"),
+        "policy": (2, "bytes"),
+        "record": (3, "bytes"),
+        "metadata": (4, "bytes"),
+    },
     "EntryExtra": {
         "block_bytes": (1, "int64"),
         "block_crcs": (2, "bytes"),
@@ -34,6 +39,7 @@ _MESSAGES = {
         "children": (1, "*Edge"),
         "attributes": (2, "*Attribute"),
         "slot_variables": (3, "*Slot"),
+        "note": (_OURS, "bytes"),
     },
     "Graph": {"nodes": (1, "*Node")},
     "State": {
@@ -83,4 +89,5 @@ def _build() -> dict[str, Any]:
 
 # Before 4.25, protobuf crashes on a field whose message class was never made or has been freed.
 _CLASSES = _build()
+Node = _CLASSES["Node"]
 Header, Entry, Graph, State = (_CLASSES[name] for name in ("Header", "Entry", "Graph", "State"))

@@ -143,6 +143,7 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (plan, reshard, convert):
         _add_policy(sub, required=sub is plan)
         _add_rules(sub)
+    convert.add_argument("--names", action="store_true", help="use the weights' names as keys")
     for sub in (plan, reshard):
         sub.add_argument("--keep-slices", action="store_true", help="do not join stored slices")
     command("demo", "demo", "Train a small Keras model, save it in shards and restore it.")

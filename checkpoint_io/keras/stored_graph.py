@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import json
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from checkpoint_io.bundle import graphs
+from checkpoint_io.bundle import graphs, protos
+from checkpoint_io.errors import CorruptCheckpointError
 
 # In a key or an edge's name, it marks Keras 3 state that TensorFlow's own graph misses.
 KERAS_STATE = "/.KERAS_STATE/"
@@ -30,11 +33,7 @@ def is_optimizer(node: Any) -> bool:
 
 def optimizer_nodes(graph: Any) -> set[int]:
     """The nodes that can be reached only through an optimizer: not the weights that it trains."""
-
-    def follow(child: Any) -> bool:
-        return child.local_name != "optimizer" and not is_optimizer(graph.nodes[child.node_id])
-
-    others = set(range(len(graph.nodes))) - set(graphs.reachable(graph, 0, follow))
+    others = set(range(len(graph.nodes))) - plain_paths(graph).keys()
     # In files from stock TensorFlow, the optimizer may be the only way to a Keras 3 weight.
     edges = (child for number in others for child in graph.nodes[number].children)
     lists = [graph.nodes[c.node_id] for c in edges if c.local_name == "_trainable_variables"]
@@ -60,3 +59,107 @@ def is_seed(name: str) -> bool:
 
 # These keys are outside the object graph, so stock TensorFlow restores the model as if alone.
 TRAINING_STATE = "_TRAINING_STATE"
+
+
+def note_of(node: Any) -> dict[str, Any]:
+    """What we noted of a Keras layer as we saved it: its `name`, and the `paths` inside it."""
+    try:
+        note = json.loads(protos.Node.FromString(node.SerializeToString()).note or "{}")
+        paths = {str(place): str(path) for place, path in note.get("paths", {}).items()}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise CorruptCheckpointError(
+            f"A note in the object graph does not parse: {error}."
+        ) from None
+    return {"name": str(note.get("name", "")), "paths": paths} if note else {}
+
+
+def add_note(node: Any, name: str, paths: Mapping[str, str]) -> None:
+    """Adds a note in a field that TensorFlow ignores."""
+    note = json.dumps({"name": name, "paths": paths}, separators=(",", ":"))
+    node.MergeFromString(protos.Node(note=note.encode()).SerializeToString())
+
+
+def key_of(graph: Any, number: int) -> str:
+    """The key of a variable's node."""
+    return next((str(each.checkpoint_key) for each in graph.nodes[number].attributes), "")
+
+
+def plain_paths(graph: Any) -> dict[int, str]:
+    """The shortest path to each node that does not lead through an optimizer."""
+    paths, found = {0: ""}, [0]
+    for number in found:
+        for child in graph.nodes[number].children:
+            if child.node_id not in paths and not _leads_to_optimizer(graph, child):
+                name = child.local_name.removeprefix("/")
+                paths[child.node_id] = f"{paths[number]}/{name}" if number else name
+                found.append(child.node_id)
+    return paths
+
+
+def _leads_to_optimizer(graph: Any, child: Any) -> bool:
+    return child.local_name == "optimizer" or is_optimizer(graph.nodes[child.node_id])
+
+
+def members_of(graph: Any, number: int, name: str) -> dict[int, int]:
+    """The nodes in a node's list of that name, by their index."""
+    lists = (graph.nodes[c.node_id] for c in graph.nodes[number].children if c.local_name == name)
+    edges = (child for node in lists for child in node.children)
+    return {
+        int(c.local_name): c.node_id for c in edges if re.fullmatch(r"[0-9]{1,9}", c.local_name)
+    }
+
+
+def variables_of(graph: Any, optimizer: int) -> list[int]:
+    """The nodes of an optimizer's variables."""
+    node = graph.nodes[optimizer]
+    found = [
+        *members_of(graph, optimizer, "_variables").values(),
+        *(slot.slot_variable_node_id for slot in node.slot_variables),
+        *(child.node_id for child in node.children),
+    ]
+    return [number for number in dict.fromkeys(found) if len(graph.nodes[number].attributes) == 1]
+
+
+def slot_kind(name: str) -> str:
+    """The "momentum" of "adam/dense_kernel_momentum", or the "m" of "Adam/m/dense/kernel"."""
+    parts = name.partition(":")[0].split("/")
+    if len(parts) > 2:
+        return parts[-1] if len(parts[-1]) <= 2 else parts[1]
+    return parts[-1].rpartition("_")[2]
+
+
+def slot_owners(graph: Any, optimizer: int) -> dict[int, int]:
+    """The weight that each of an optimizer's slots belongs to, where that can be told."""
+    node = graph.nodes[optimizer]
+    if node.slot_variables:
+        return {s.slot_variable_node_id: s.original_variable_node_id for s in node.slot_variables}
+    slots = {n: _full_name(graph, n) for n in members_of(graph, optimizer, "_variables").values()}
+    trained = members_of(graph, optimizer, "_trainable_variables")
+    weights = trained.values() or [n for n in range(len(graph.nodes)) if n not in slots]
+    lists = [
+        members_of(graph, optimizer, child.local_name)
+        for child in node.children
+        if child.local_name not in ("_variables", "_trainable_variables")
+    ]
+    in_step = {slot: trained[i] for one in lists for i, slot in one.items() if i in trained}
+    return in_step | owners_by_name(slots, [(n, _full_name(graph, n)) for n in weights])
+
+
+def owners_by_name(slots: Mapping[int, str], weights: Iterable[tuple[int, str]]) -> dict[int, int]:
+    """Keras 3 starts a slot's name with its weight's, and tf_keras ends it so."""
+    by_name: dict[str, int | None] = {}
+    for weight, name in weights:
+        for spelling in filter(None, {name, name.replace("/", "_")}):
+            by_name[spelling] = None if spelling in by_name else weight
+    owners = {}
+    for slot, name in slots.items():
+        parts, words = name.split("/"), name.rpartition("/")[2].split("_")
+        guesses = ["/".join(parts[2:]), *("_".join(words[:-cut]) for cut in range(1, len(words)))]
+        owner = next((by_name[guess] for guess in guesses if guess in by_name), None)
+        if owner is not None:
+            owners[slot] = owner
+    return owners
+
+
+def _full_name(graph: Any, number: int) -> str:
+    return next((str(each.full_name) for each in graph.nodes[number].attributes), "")

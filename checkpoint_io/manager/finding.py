@@ -12,6 +12,7 @@ from absl import logging
 
 from checkpoint_io.bundle import entries, state_file, table
 from checkpoint_io.errors import CheckpointError, Fault, explained
+from checkpoint_io.keras.names import stored_labels
 from checkpoint_io.manager.catalog import Catalog
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime import background
@@ -63,7 +64,7 @@ def find_checkpoint(path: PathLike, storage_options: Mapping[str, Any] | None = 
 
 def open_bundle(path: PathLike, settings: Settings) -> BundleReader:
     """Opens the checkpoint that a path stands for."""
-    return BundleReader(find_checkpoint(path, settings.storage_options), settings)
+    return BundleReader(find_checkpoint(path, settings.storage_options), settings, stored_labels)
 
 
 def _prefix_in(place: Location) -> str:

@@ -96,8 +96,18 @@ class Manager:
             maximize=last.maximize if maximize is None else maximize,
         )
 
-    def save(self, state: State, number: int, step: int, metrics: Mapping[str, float]) -> str:
-        """Saves, then deletes what has expired. Returns the prefix."""
+    def save(
+        self,
+        state: State,
+        number: int,
+        step: int,
+        metrics: Mapping[str, float],
+        is_finite: Callable[[], bool] = lambda: True,
+    ) -> str:
+        """Saves, then deletes what has expired. Returns the prefix.
+
+        `is_finite` is asked on the thread that writes, before it does.
+        """
         name, retention, now = self.catalog.name_for(number), self.retention, time.time()
         record = Record(name, now, step, metrics, retention.metric, retention.maximize)
         prefix = self.path(name)
@@ -107,7 +117,9 @@ class Manager:
 
             def finish() -> None:
                 self.catalog.refresh(check_headers=False)
-                placed = dataclasses.replace(record, order=self.catalog.next_order())
+                placed = dataclasses.replace(
+                    record, order=self.catalog.next_order(), finite=is_finite()
+                )
                 write(dataclasses.replace(placed, name=os.path.basename(name)).to_json())
                 self._damaged.discard(name)
                 damaged = set(self._damaged)

@@ -18,6 +18,7 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "metric": (str,),
     "maximize": (bool, int),
     "order": (int,),
+    "finite": (bool,),
 }
 _ODD_JSON = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
@@ -34,6 +35,7 @@ class Record:
     metric: str = ""
     maximize: bool = False
     order: int = 0  # Counts the saves under one name in one folder, from 1. 0 is unknown.
+    finite: bool = True  # False if training had blown up.
 
     def is_same_save(self, other: Record) -> bool:
         """Whether both describe one save, although one may have forgotten its metrics."""
@@ -47,7 +49,7 @@ class Record:
     def from_json(cls, text: str) -> Record | None:
         """The inverse of `to_json`; None, with a warning, for any other text."""
         try:
-            fields = {"order": 0, **json.loads(text)}
+            fields = {"order": 0, "finite": True, **json.loads(text)}
             if not all(type(fields[name]) in kinds for name, kinds in _JSON_TYPES.items()):
                 raise TypeError("a field has the wrong type")
             metrics = {name: float(value) for name, value in fields["metrics"].items()}

@@ -6,8 +6,6 @@ import difflib
 import itertools
 from collections.abc import Iterable, Sequence
 
-from absl import logging
-
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.restore.reader import BundleReader
@@ -15,13 +13,12 @@ from checkpoint_io.restore.report import RestoreReport
 from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.transfer.targets import Match
 from sharding_policies.dtypes import DType
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import printable
 from sharding_policies.selectors import warn_unmatched
 from sharding_policies.tensors import TensorInfo
 
 # Finding a near name compares it with every key, so only so many comparisons are made.
 _MOST_COMPARISONS = 50_000
-_KERAS_WEIGHT = "optimizer/_trainable_variables/"
 
 
 class Matcher:
@@ -37,14 +34,9 @@ class Matcher:
         self.available = dict(reader.tensors) if rules is None else self._select(rules)
 
     def _select(self, rules: RestoreRules) -> dict[str, StoredTensor]:
+        self._reader.attach_names()
         infos = [tensor.info() for tensor in self._reader.tensors.values()]
         warn_unmatched([*(rules._include or ()), *rules._exclude], infos, "restore rule")
-        if lost := [i.key for i in infos if _KERAS_WEIGHT in i.key and not rules._selects(i)]:
-            logging.warning(
-                "The rules leave out %s. Despite the name, Keras 3 stores a model's weights there; "
-                'the pattern "optimizer/_variables" matches only the optimizer\'s slots.',
-                printable(listing(lost, 2)),
-            )
         available: dict[str, StoredTensor] = {}
         for info in filter(rules._selects, infos):
             key = info.key if info.key == OBJECT_GRAPH_KEY else rules._rename(info.key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 from checkpoint_io.bundle import entries, index_reader
@@ -59,12 +59,15 @@ class Damage:
 
 
 OnDamage = Callable[[Damage, Fault], None]
+# Finds the label of each key that has one.
+Namer = Callable[["BundleReader"], Mapping[str, entries.Label]]
 
 
 class BundleReader:
     """One checkpoint, as its index described it when it was opened. It holds no file open."""
 
-    def __init__(self, location: Location, settings: Settings) -> None:
+    def __init__(self, location: Location, settings: Settings, namer: Namer | None = None) -> None:
+        self._namer = namer
         self.location = location
         self.settings = settings
         self._storage, self.prefix = location.storage, location.path
@@ -105,6 +108,13 @@ class BundleReader:
             near = sorted(n[:-6] for n in self._storage.names(folder) if n.endswith(".index"))
             hint = hint or (f" The folder has {listing(near)}." if near else "")
         return printable(f"There is no checkpoint at {self.prefix}: {name} does not exist.{hint}")
+
+    def attach_names(self) -> None:
+        """Labels the tensors, which takes reading the object graph, unless that has been done."""
+        namer, self._namer = self._namer, None
+        for key, label in (namer(self) if namer else {}).items():
+            if key in self.tensors:
+                self.tensors[key].label = label
 
     def data_path(self, shard: int) -> str:
         """The name of a data file."""

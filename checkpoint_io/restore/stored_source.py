@@ -41,6 +41,7 @@ class StoredSource(Source):
         else:
             nbytes = None if match.dtype.itemsize else reader.stored_bytes(match.stored.key, box)
             self.info = TensorInfo(match.key, match.dtype.name, match.shape, box, nbytes=nbytes)
+        self.info = match.stored.label.on(self.info)
         if match.stored.sharding:
             self.info = with_details(self.info, _sharding=match.stored.sharding)
 

@@ -43,6 +43,7 @@ class SaveJob:
     team: Team = dataclasses.field(default_factory=Team.alone)
     fingerprint: str = ""  # Of the tensors that all workers must have.
     delegate: Delegate | None = None
+    metadata: str = ""  # For the header.
 
     def __post_init__(self) -> None:
         checks.check_prefix(self.location)
@@ -99,7 +100,7 @@ def _lead(job: SaveJob, hello: Message, record: str, closing: contextlib.ExitSta
     tensors = _write(job, transaction, 0)
     if team.size > 1:
         tensors = reports.merge(team.gather(reports.encode(tensors)))
-    index = IndexWriter(tensors, job.layout.policy, record)
+    index = IndexWriter(tensors, job.layout.policy, record, job.metadata)
     stop_if_cancelled()
     if not team.decide("commit"):
         raise CheckpointError(

@@ -15,6 +15,7 @@ from absl import logging
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.keras.names import stored_labels
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.save.checks import check_prefix
 from checkpoint_io.save.job import SaveJob, run_save
@@ -153,7 +154,7 @@ def _open(prefix: str, options: CheckpointOptions) -> BundleReader | None:
     """Opens a checkpoint, or returns None for one in TensorFlow's single-file V1 format."""
     location = locate(prefix, options.storage_options)
     try:
-        return BundleReader(location, settings_of(options))
+        return BundleReader(location, settings_of(options), stored_labels)
     except CheckpointError as error:
         is_part = prefix.endswith(".index") or ".data-" in os.path.basename(prefix)
         if error._fault is Fault.MISSING and not is_part and os.path.isfile(location.path):

@@ -68,7 +68,9 @@ class Match:
     def info(self) -> TensorInfo:
         """The metadata of the whole target."""
         nbytes = None if self.dtype.itemsize else self.stored.nbytes
-        return TensorInfo(self.key, self.dtype.name, self.shape, nbytes=nbytes)
+        return self.stored.label.on(
+            TensorInfo(self.key, self.dtype.name, self.shape, nbytes=nbytes)
+        )
 
 
 def _zero_outside(out: NDArray[Any], kept: Sequence[int]) -> None:
