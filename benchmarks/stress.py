@@ -134,7 +134,7 @@ class Stress:
             raise AssertionError("a forked child failed")
 
     def on_signal(self, *_):
-        if self.interrupting:
+        if self.interrupting and not self.handling:
             self.interrupting = False
             raise KeyboardInterrupt
         if not self.handling:
@@ -162,9 +162,11 @@ class Stress:
         readings = [(self.trained, False), (self.served, False), (self.swapped, True)]
         readers = [threading.Thread(target=self.read, args=reading) for reading in readings]
         operations = [self.save, self.managed_save, self.restore, self.interrupted_save, self.fork]
+        signal.signal(signal.SIGALRM, self.on_signal)
+        self.handling = True
         for operation in operations:  # Python cannot re-enter an import, so finish those first.
             operation()
-        signal.signal(signal.SIGALRM, self.on_signal)
+        self.handling = False
         for reader in readers:
             reader.start()
         try:

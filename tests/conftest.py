@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -14,6 +15,13 @@ import sharding_policies as sp
 pytest_plugins = ["tests.servers"]
 
 CPUS = sp.testing.virtual_devices(8)
+
+
+@pytest.fixture(autouse=True)
+def settled_heap():
+    """TensorFlow keeps every traced graph, and each full collection would walk them all again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

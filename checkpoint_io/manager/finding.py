@@ -56,7 +56,7 @@ def find_checkpoint(path: PathLike, storage_options: Mapping[str, Any] | None = 
         with explained("read", place.path):
             place = Location(place.storage, _prefix_in(place))
     index = Location(place.storage, entries.index_path(place.path))
-    if not scheme_of(index.path) and os.path.isfile(index.path):
+    if not scheme_of(index.path) and index.exists():
         with explained("read", index.path):
             refuse_pointer(index)
     return place

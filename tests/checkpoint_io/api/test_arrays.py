@@ -95,7 +95,7 @@ def test_bad_paths(tmp_path, prefix):
         cio.load(prefix)
     cio.save(prefix, {"a": 1})
     with pytest.raises(cio.CheckpointError, match=r"Pass the prefix, .*ckpt\.$"):
-        cio.load(prefix + ".index")
+        cio.Checkpoint().read(prefix + ".index")
     with pytest.raises(cio.CheckpointError, match="Could not save"):
         cio.save(prefix + ".index/below", {"a": 1})
     odd = tmp_path / "a [b] é*" / "c?"

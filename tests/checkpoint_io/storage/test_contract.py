@@ -46,7 +46,7 @@ def test_files(store):
     assert names(store) == []
     with pytest.raises(FileNotFoundError):
         storage.size(path)
-    storage.replace(path, b"0123456789", True)
+    storage.update(path, lambda: b"0123456789", True)
     stamp = storage.stamp(path)
     storage.read_into(path, 2, buffers := [bytearray(3), bytearray(0), np.zeros(2, "u1")])
     assert ([bytes(b) for b in buffers], stamp.size, names(store)) == (
@@ -57,7 +57,7 @@ def test_files(store):
     for offset in (8, 20):
         with pytest.raises(EOFError):
             storage.read(path, offset, 5)
-    storage.replace(path, b"9876543210", True)
+    storage.update(path, lambda: b"9876543210", True)
     assert storage.stamp(path) != stamp
 
 
@@ -146,8 +146,8 @@ def test_managers_see_each_other_and_fall_back(store):
         writer.save()
     assert manager().latest_checkpoint == f"{store.folder}/ckpt-3"
     assert [name[:6] for name in names(store)] == ["checkp", "ckpt-2", "ckpt-2", "ckpt-3", "ckpt-3"]
-    locate(store.folder, store.options).storage.replace(
-        f"{store.folder}/{names(store)[3]}", bytes(9999), True
+    locate(store.folder, store.options).storage.update(
+        f"{store.folder}/{names(store)[3]}", lambda: bytes(9999), True
     )
     reader = manager()
     assert (reader.restore_or_initialize(), int(reader.checkpoint.v)) == (

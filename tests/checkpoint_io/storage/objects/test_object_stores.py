@@ -151,7 +151,7 @@ def test_more_than_a_page_of_keys(remote):
     storage = locate(remote.folder, remote.options).storage
     paths = [f"{remote.folder}/ckpt.data-{i:05d}-of-01010" for i in range(1010)]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda path: storage.replace(path, b"x", True), paths))
+        list(pool.map(lambda path: storage.update(path, lambda: b"x", True), paths))
     assert len(names(remote)) == 1010
     storage.delete(f"{remote.folder}/ckpt")
     assert names(remote) == []
@@ -212,7 +212,7 @@ def test_gcs_follows_page_tokens_and_deletes_in_batches(request, monkeypatch):
     store = open_store(request, "gcs")
     storage = locate(store.folder, store.options).storage
     for number in range(105):
-        storage.replace(f"{store.folder}/ckpt.data-{number:05d}-of-00105", b"x", True)
+        storage.update(f"{store.folder}/ckpt.data-{number:05d}-of-00105", lambda: b"x", True)
     call = storage._bucket._fs.call
 
     def paged(*args, pageToken=None, **query):  # The emulator answers with a single page.
