@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import dataclasses
+import difflib
 import itertools
 import os
 import re
@@ -17,7 +18,8 @@ from checkpoint_io.api.opened import stored_plan
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
-from checkpoint_io.convert import resharding, values
+from checkpoint_io.convert import converting, resharding, values
+from checkpoint_io.convert.naming import name_of
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
@@ -31,27 +33,27 @@ _MOST_SLICES = 8
 _CORNER = 6
 
 
-def _open(args: argparse.Namespace, progress: Any = None) -> BundleReader:
-    return open_bundle(args.path, choices.settings_from(args, progress))
-
-
 def run_inspect(args: argparse.Namespace) -> bool:
-    """Shows totals, shards and tensors from the index alone, or one tensor's values."""
-    if args.tensor is not None:
-        return _show_tensor(args)
-    reader = _open(args)
+    """Shows totals, shards and tensors without reading their values, or one tensor's values."""
+    with converting.open_any(args.path, choices.settings_from(args)) as reader:
+        reader.attach_names()
+        return _show_all(reader, args) if args.tensor is None else _show_tensor(reader, args)
+
+
+def _show_all(reader: BundleReader, args: argparse.Namespace) -> bool:
     plan, everything = stored_plan(reader), list(reader.tensors.values())
     with choices.as_usage_errors():
         tests = [Selector(pattern) for pattern in args.filter or ()]
     tensors = [t for t in everything if not tests or any(test(t.info()) for test in tests)]
-    tensors.sort(key=lambda t: (-t.nbytes if args.sort == "size" else 0, _natural(t.key)))
+    tensors.sort(key=lambda t: (-t.nbytes if args.sort == "size" else 0, _natural(name_of(t))))
     by_dtype: collections.Counter[str] = collections.Counter()
     for tensor in everything:
         by_dtype[tensor.dtype.name] += tensor.nbytes
     total, elements = sum(by_dtype.values()), sum(t.info().box.size for t in everything)
     if args.plot:
         sizes = [(p.shard, p.offset, p.size, t.key) for t in everything for p in t.pieces]
-        plotting.draw(sizes, os.path.basename(reader.prefix), plan.policy, args.plot)
+        names = {tensor.key: name_of(tensor) for tensor in everything}
+        plotting.draw(sizes, names, os.path.basename(reader.prefix), plan.policy, args.plot)
     if args.json:
         shards = [
             {"file": reader.data_path(s["shard"]), **s, "pieces": len(s["pieces"])}
@@ -78,7 +80,7 @@ def run_inspect(args: argparse.Namespace) -> bool:
     print(
         ""
         if tensors or not tests
-        else "\nNo key matches. A pattern matches whole parts of a key; try *TEXT*."
+        else "\nNo key matches. A pattern matches whole parts of a key or a name; try *TEXT*."
     )
     _print_tree(tensors, flat=args.sort == "size")
     return True
@@ -96,6 +98,7 @@ def _tensor_json(tensor: StoredTensor) -> dict[str, Any]:
     ]
     return {
         "key": tensor.key,
+        "name": tensor.label.name or tensor.key,
         "dtype": tensor.dtype.name,
         "shape": tensor.shape,
         "bytes": tensor.nbytes,
@@ -108,7 +111,8 @@ def _print_tree(tensors: Sequence[StoredTensor], flat: bool) -> None:
     kinds = [f"{tensor.dtype.name}{list(tensor.shape)}" for tensor in tensors]
     width = min(max(map(len, kinds), default=0), 40)
     for tensor, kind in zip(tensors, kinds, strict=True):
-        *path, name = [output.short(tensor.key)] if flat else output.short(tensor.key).split("/")
+        shown, key = printable(name_of(tensor)), output.short(tensor.key)
+        *path, name = [shown] if flat else shown.split("/")
         shared = len(list(itertools.takewhile(bool, map(str.__eq__, folders, path))))
         for depth, folder in enumerate(path[shared:], start=shared):
             print(f"{'  ' * depth}{folder}/")
@@ -116,6 +120,7 @@ def _print_tree(tensors: Sequence[StoredTensor], flat: bool) -> None:
         where = (
             f"shard {pieces[0].shard}" if len(pieces) == 1 else output.count(len(pieces), "slice")
         )
+        where += "" if key == shown else f"  {key}"
         print(f"{indent + name:<36} {kind:<{width}} {format_size(tensor.nbytes):>10}  {where}")
         for piece in pieces[:_MOST_SLICES] if len(pieces) > 1 else ():
             box = f"{indent}  {piece.box}"
@@ -124,9 +129,8 @@ def _print_tree(tensors: Sequence[StoredTensor], flat: bool) -> None:
             print(f"{indent}  and {len(pieces) - _MOST_SLICES:,} more")
 
 
-def _show_tensor(args: argparse.Namespace) -> bool:
+def _show_tensor(reader: BundleReader, args: argparse.Namespace) -> bool:
     with output.progress_bar("Reading") as progress:
-        reader = _open(args, progress)
         tensor = _find(reader, args.tensor)
         stats = {}
         if tensor.dtype.itemsize:
@@ -138,7 +142,6 @@ def _show_tensor(args: argparse.Namespace) -> bool:
         _CORNER if axis >= len(tensor.shape) - 2 else 2 if axis == len(tensor.shape) - 3 else 1
         for axis in range(len(tensor.shape))
     ]
-    reader.settings = dataclasses.replace(reader.settings, progress=None)
     box = Box([0] * len(most), map(min, most, tensor.shape))
     corner = values.preview(reader, tensor, box)
     if args.json:
@@ -164,31 +167,41 @@ def _find(reader: BundleReader, name: str) -> StoredTensor:
     if name in reader.tensors:
         return reader.tensors[name]
     keys = [key for key in reader.tensors if output.short(key) == name]
+    keys = keys or [key for key, tensor in reader.tensors.items() if tensor.label.name == name]
     with choices.as_usage_errors():
         test = Selector(name)
     keys = keys or [key for key, tensor in reader.tensors.items() if test(tensor.info())]
     if len(keys) == 1:
         return reader.tensors[keys[0]]
-    near = keys or list(filter(None, [Matcher(reader, None).near(name)]))
+    names = {key: name_of(reader.tensors[key]) for key in keys or reader.tensors}
+    near = list(names.values()) if len(set(names.values())) == len(keys) else keys
+    if not keys:
+        close = difflib.get_close_matches(name, set(names.values()), n=1)
+        near = close or list(filter(None, [Matcher(reader, None).near(name)]))
     hint = f" Did you mean {listing([output.short(key) for key in near])}?" if near else ""
     raise UsageError(f"{'Several tensors match' if keys else 'No tensor matches'} {name!r}.{hint}")
 
 
 def run_plan(args: argparse.Namespace) -> bool:
     """Shows the files that `reshard` would write."""
-    policy, rules, reader = choices.policy_of(args), choices.rules_of(args), _open(args)
+    policy, rules = choices.policy_of(args), choices.rules_of(args)
+    reader = open_bundle(args.path, choices.settings_from(args))
     layout, _ = resharding.plan_copy(reader, policy, rules, args.drop_optimizer, args.keep_slices)
-    plan = layout.to_plan()
+    plan, names = layout.to_plan(), {tensor.key: tensor.name for tensor in layout.tensors}
     if args.plot:
         plotting.draw(
-            plotting.sizes_of(layout), os.path.basename(reader.prefix), plan.policy, args.plot
+            plotting.sizes_of(layout),
+            names,
+            os.path.basename(reader.prefix),
+            plan.policy,
+            args.plot,
         )
     if args.json:
         output.print_json(
             {
                 "policy": plan.policy,
                 "bytes": sum(plan.file_sizes),
-                "shards": output.shards_json(plan),
+                "shards": output.shards_json(plan, names),
             }
         )
         return True
@@ -196,7 +209,9 @@ def run_plan(args: argparse.Namespace) -> bool:
     output.print_shards(plan)
     pieces = collections.Counter(piece.key for shard in plan.shards for piece in shard.pieces)
     cut = [
-        f"{output.short(key)} ({number:,})" for key, number in pieces.most_common() if number > 1
+        f"{output.short(names[key])} ({number:,})"
+        for key, number in pieces.most_common()
+        if number > 1
     ]
     print(f"\nSliced: {listing(cut) or 'none'}. Nothing was written.")
     return True

@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from checkpoint_io.runtime.settings import Progress
@@ -52,13 +52,16 @@ def extent(plan: Plan) -> str:
     return f"{format_size(sum(plan.file_sizes))} in {count(len(plan.shards), 'shard')}"
 
 
-def shards_json(plan: Plan) -> list[dict[str, Any]]:
-    """Each shard's size and pieces."""
+def shards_json(plan: Plan, names: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+    """Each shard's size and pieces, with the name of each piece's key if `names` has them."""
     return [
         {
             "shard": number,
             "bytes": shard.nbytes,
-            "pieces": [{"key": p.key, "box": p.box} for p in shard.pieces],
+            "pieces": [
+                {"key": p.key, **({"name": names[p.key]} if names else {}), "box": p.box}
+                for p in shard.pieces
+            ],
         }
         for number, shard in enumerate(plan.shards)
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from checkpoint_io.cli.arguments import UsageError
@@ -15,7 +15,7 @@ from sharding_policies.sizes import format_size
 from sharding_policies.tensors import piece_bytes
 from sharding_policies.validation import Layout
 
-Span = tuple[int, int, int, str]  # Shard, offset, size and key.
+Span = tuple[int, int, int, str]  # Shard, offset, size, and the key or the name.
 
 _COLOURS = ("#8fb8de", "#f5b97a", "#96d19a", "#e89a9a", "#c3aede", "#e3d276", "#8fd3d6", "#d9b3a0")
 _OTHER = "#cfcfcf"
@@ -48,7 +48,9 @@ def _families(spans: Sequence[Span]) -> dict[str, str]:
     return family
 
 
-def draw(spans: Sequence[Span], name: str, policy: str, path: str) -> None:
+def draw(
+    spans: Sequence[Span], names: Mapping[str, str], name: str, policy: str, path: str
+) -> None:
     """One bar for each shard. Colours stand for families of tensors; large pieces are named."""
     try:
         from matplotlib import rc_context
@@ -61,7 +63,7 @@ def draw(spans: Sequence[Span], name: str, policy: str, path: str) -> None:
         rows = max((shard for shard, *_ in spans), default=0) + 1
         figure = Figure(figsize=(_WIDTH_INCHES, min(1.9 + 0.3 * rows, 16)), layout="constrained")
         axes = figure.subplots()
-        _draw_bars(figure, axes, spans, rows)
+        _draw_bars(figure, axes, [(*span[:3], names[span[3]]) for span in spans], rows)
         total = format_size(sum(size for _, _, size, _ in spans))
         tensors = len({key for *_, key in spans})
         axes.set_title(

@@ -47,7 +47,14 @@ def run_convert(args: argparse.Namespace) -> bool:
     with output.progress_bar("Converting") as progress:
         settings = choices.settings_from(args, progress)
         tensors, written = converting.convert(
-            args.src, args.dst, policy, rules, args.drop_optimizer, args.overwrite, settings
+            args.src,
+            args.dst,
+            policy,
+            rules,
+            args.drop_optimizer,
+            args.overwrite,
+            settings,
+            args.names,
         )
     if args.json:
         output.print_json({"tensors": tensors, "written": written})

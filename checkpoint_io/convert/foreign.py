@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
+import re
+import reprlib
+import shutil
 import tempfile
-from collections.abc import Hashable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -15,11 +20,15 @@ from checkpoint_io.convert import bands
 from checkpoint_io.errors import CheckpointError, Fault, FormatError, explained
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Meter, Settings
-from checkpoint_io.storage import Location
+from checkpoint_io.storage import Location, scheme_of
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import geometry, limits
 from sharding_policies.dtypes import DType
 from sharding_policies.errors import listing, printable
+
+MAX_JSON_BYTES = 100_000_000  # The safetensors library's limit.
+_FILE_NAME = re.compile(r"[^/\\\0\ud800-\udfff]{1,255}")
+_ENCRYPTED = 0x41  # Flag bits of a zip's member.
 
 
 def raw_tensor(key: str, dtype: DType, shape: Any, file: int, offset: int) -> StoredTensor:
@@ -45,9 +54,11 @@ class RawReader(BundleReader):
         settings: Settings,
         files: Sequence[str],
         tensors: Sequence[StoredTensor],
+        metadata: str = "",
     ) -> None:
-        self._files = files
-        self._index = Index(Header(len(files)), {tensor.key: tensor for tensor in tensors})
+        self._files = files or [location.path]
+        header = Header(len(self._files), metadata=metadata)
+        self._index = Index(header, {tensor.key: tensor for tensor in tensors})
         super().__init__(location, settings)
 
     def _read_index(self) -> tuple[Hashable, Index]:
@@ -60,9 +71,79 @@ class RawReader(BundleReader):
         return True
 
 
-def refuse_unfit(matches: Sequence[Match], holds: Any, name: str) -> None:
-    """Names the tensors whose dtype a format cannot hold."""
-    unfit = [f"{m.key} ({m.dtype.name})" for m in matches if not holds(m.dtype)]
+class Files(contextlib.ExitStack):
+    """Numbers the files of a `RawReader`. Those that it unpacks last until it is closed."""
+
+    def __init__(self, source: Location, near: str | None) -> None:
+        super().__init__()
+        self.paths: list[str] = []
+        self._source, self._near, self._folder = source, near, ""
+
+    def number_of(self, place: Location) -> int:
+        """Lists a file, unless it is listed."""
+        if place.path not in self.paths:
+            self.paths.append(place.path)
+        return self.paths.index(place.path)
+
+    @contextlib.contextmanager
+    def unpacking(self, nbytes: int) -> Iterator[tuple[int, IO[bytes]]]:
+        """A new temporary file and its number, for values that cannot be read where they lie."""
+        source = printable(self._source.path)
+        if scheme_of(source):
+            message = f"{source} holds packed values, which need a local path. Download it first."
+            raise CheckpointError(message, Fault.BAD_PATH)
+        if not self._folder:
+            scratch = tempfile.TemporaryDirectory(prefix=".convert-", dir=self._near)
+            self._folder = self.enter_context(scratch)
+        if nbytes > shutil.disk_usage(self._folder).free:
+            message = f"There is no room to unpack {source} in {printable(self._folder)}."
+            raise CheckpointError(message, Fault.FULL)
+        self.paths.append(os.path.join(self._folder, str(len(self.paths))))
+        with open(self.paths[-1], "wb") as file:
+            yield len(self.paths) - 1, file
+
+
+def require_unpackable(member: zipfile.ZipInfo) -> None:
+    """Raises `NotImplementedError` unless a zip's member can be read in bounded memory."""
+    name, method = member.filename, member.compress_type
+    if member.flag_bits & _ENCRYPTED:
+        raise NotImplementedError(f"{name} is encrypted")
+    # zipfile sets no limit on what one read of bzip2 or LZMA expands to.
+    if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise NotImplementedError(f"{name} has compression method {method}, not deflate")
+
+
+def json_object(place: Location, offset: int, size: int) -> dict[str, Any]:
+    """Parses some bytes of a file."""
+    if size > min(MAX_JSON_BYTES, place.storage.size(place.path) - offset):
+        raise FormatError("its header is longer than the file, or than the limit of 100 MB")
+    try:
+        found = json.loads(place.storage.read(place.path, offset, size))
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"it is not valid JSON ({error})") from None
+    if not isinstance(found, dict):
+        raise FormatError("it is not a JSON object")
+    return found
+
+
+def weight_map(index: Location) -> dict[str, Any]:
+    """What the JSON index of a sharded model says of where its tensors are."""
+    where = json_object(index, 0, index.storage.size(index.path)).get("weight_map")
+    if not isinstance(where, dict):
+        raise FormatError("it has no weight_map")
+    return where
+
+
+def file_name(name: object) -> str:
+    """A name from an index, which must not lead out of the index's folder."""
+    if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
+        raise FormatError(f"{reprlib.repr(name)} is not the name of a file beside it")
+    return name
+
+
+def refuse_unfit(matches: Sequence[Match], holds: Callable[[Match], bool], name: str) -> None:
+    """Names the tensors that a format cannot hold."""
+    unfit = [f"{m.key} ({m.dtype.name})" for m in matches if not holds(m)]
     if unfit:
         raise CheckpointError(
             f"{name} cannot hold {printable(listing(unfit, 20))}. Use --exclude or --cast.",
@@ -70,11 +151,13 @@ def refuse_unfit(matches: Sequence[Match], holds: Any, name: str) -> None:
         )
 
 
-def copy_out(reader: BundleReader, match: Match, file: IO[bytes], meter: Meter) -> None:
+def copy_out(
+    reader: BundleReader, match: Match, write: Callable[[Any], object], meter: Meter
+) -> None:
     """Writes a tensor's elements in row-major order."""
     limit = min(reader.settings.budget.batch, 16 << 20)
     for _, (values,) in bands.side_by_side([(reader, match)], limit // match.dtype.itemsize, meter):
-        file.write(values.reshape(-1).view(np.uint8).data)
+        write(values.reshape(-1).view(np.uint8).data)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,6 @@ from sharding_policies.errors import printable
 ENDING = ".npz"
 _STEP_BYTES = 8 << 20
 _MAX_HEADER_BYTES = 10_000  # NumPy's limit, which it checks only after reading the header.
-_ENCRYPTED = 0x41  # Flag bits of a member.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, FormatError)
 # NumPy evaluates a header as a Python literal, and lets the parser's errors through.
 _BAD_HEADER = (
@@ -75,12 +74,8 @@ def _members(archive: zipfile.ZipFile, scratch: str) -> list[zipfile.ZipInfo]:
     """The archive's files, if they can be unpacked in bounded memory and there is room."""
     members: dict[str, zipfile.ZipInfo] = {}
     for member in archive.infolist():
-        name, method = member.filename, member.compress_type
-        if member.flag_bits & _ENCRYPTED:
-            raise NotImplementedError(f"{name} is encrypted")
-        # zipfile sets no limit on what one read of bzip2 or LZMA expands to.
-        if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise NotImplementedError(f"{name} has compression method {method}, not deflate")
+        name = member.filename
+        foreign.require_unpackable(member)
         if members.setdefault(name.removesuffix(".npy"), member) is not member:
             raise FormatError(f"it holds {name} twice")
     if sum(member.file_size for member in members.values()) > shutil.disk_usage(scratch).free:
@@ -151,7 +146,9 @@ def write_archive(
     """Writes an uncompressed archive."""
     foreign.refuse_unfit(
         matches,
-        lambda d: d.numpy.kind in "biufc" and hasattr(np, d.name.replace("bool", "bool_")),
+        lambda m: (
+            m.dtype.numpy.kind in "biufc" and hasattr(np, m.dtype.name.replace("bool", "bool_"))
+        ),
         ".npz",
     )
     if odd := [match.key for match in matches if not match.key.isprintable()]:
@@ -167,5 +164,5 @@ def write_archive(
                     "shape": match.shape,
                 }
                 npy.write_array_header_1_0(file, header)
-                foreign.copy_out(reader, match, file, meter)
+                foreign.copy_out(reader, match, file.write, meter)
     return [target.path]

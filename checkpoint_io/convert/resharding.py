@@ -12,7 +12,8 @@ from absl import logging
 
 from checkpoint_io.bundle import entries, graphs
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.convert import graph_edits
+from checkpoint_io.convert import graph_edits, naming
+from checkpoint_io.convert.keras_files import KerasReader
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.keras.stored_graph import optimizer_nodes
 from checkpoint_io.manager.finding import expand, open_bundle
@@ -55,7 +56,7 @@ def reshard(
         destination: The new prefix, or for a SavedModel's folder, the new folder.
         policy: The policy. Stored slices are joined before it sees the tensors.
         rules: What to leave out, rename or cast. The object graph is edited to match.
-        drop_optimizer: Leave out what the object graph reaches only through an optimizer.
+        drop_optimizer: Leave out the optimizers' state, and keep the weights that they train.
         keep_slices: Show the policy the stored slices instead. Stock TensorFlow needs that to
             restore a float16 `ShardedVariable`.
         overwrite: Whether the destination may exist. It may be the source.
@@ -82,9 +83,10 @@ _OVERWRITE = "To replace it, pass --overwrite (overwrite=True)."
 
 
 def write_copy(reader: BundleReader, job: SaveJob) -> None:
-    """Saves a rewritten checkpoint with the step and the metrics that its manager recorded."""
+    """Saves a rewritten checkpoint with its metadata, and what its manager recorded."""
     record = Record.from_json(reader.header.record) if reader.header.record else None
     name = os.path.basename(job.location.path)
+    job = dataclasses.replace(job, metadata=reader.header.metadata)
     run_save(job, dataclasses.replace(record, name=name).to_json() if record else "")
 
 
@@ -105,7 +107,10 @@ def refuse_existing(file: Location, overwrite: bool) -> None:
 def select(reader: BundleReader, rules: RestoreRules | None, drop_optimizer: bool) -> list[Match]:
     """The tensors to carry over, without the object graph."""
     dropped = {OBJECT_GRAPH_KEY}
-    if drop_optimizer:
+    reader.attach_names()
+    if drop_optimizer and isinstance(reader, KerasReader):
+        dropped |= reader.optimizer_keys
+    elif drop_optimizer:
         graph = read_graph(reader)
         if graph is None:
             raise CheckpointError(
@@ -123,10 +128,16 @@ def plan_copy(
     rules: RestoreRules | None = None,
     drop_optimizer: bool = False,
     keep_slices: bool = False,
+    names: bool = False,
 ) -> tuple[Layout, Sequence[Source]]:
-    """The files that a reshard would write, and their sources."""
+    """The files that a reshard would write, and their sources.
+
+    With `names` for keys there is no object graph, since it describes the old keys.
+    """
     policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
     matches = select(reader, rules, drop_optimizer)
+    if names:
+        matches = naming.under_names(matches, rules)
     sources: list[Source] = []
     for match in matches:
         if keep_slices:
@@ -140,7 +151,7 @@ def plan_copy(
             "restore it only with --keep-slices.",
             printable(listing(joined, 3)),
         )
-    if (graph := read_graph(reader)) is not None:
+    if not names and (graph := read_graph(reader)) is not None:
         if rules is None and not drop_optimizer:
             sources.append(StoredSource(reader, Match.as_stored(reader.tensors[OBJECT_GRAPH_KEY])))
         else:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import pathlib
-import re
-import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from checkpoint_io.bundle.entries import StoredTensor
-from checkpoint_io.convert import foreign, resharding
+from checkpoint_io.convert import foreign, nibbles, resharding
 from checkpoint_io.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -25,13 +24,12 @@ from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.storage import Location
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import MaxShardSizePolicy, dtypes
+from sharding_policies.dtypes import DType
 from sharding_policies.errors import printable
 from sharding_policies.tensors import pinned
 
 ENDING, INDEX_ENDING = ".safetensors", ".safetensors.index.json"
-_MAX_HEADER_BYTES = 100_000_000  # The library's limit.
 _METADATA = "__metadata__"
-_FILE_NAME = re.compile(r"[^/\\\0\ud800-\udfff]{1,255}")
 _NAMES = {
     **{
         f"{kind}{bits}": f"{kind[0].upper()}{bits}"
@@ -44,59 +42,69 @@ _NAMES = {
     "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    nibbles.DTYPE: "F4",
 }
 _DTYPES = {theirs: dtypes.BY_NAME[ours] for ours, theirs in _NAMES.items()}
 
 
-def open_files(place: Location, settings: Settings) -> BundleReader:
-    """Opens a file, or the files that a JSON index lists."""
-    path = place.path
+@contextlib.contextmanager
+def open_files(place: Location, settings: Settings, near: str | None) -> Iterator[BundleReader]:
+    """Opens a file, or the files that a JSON index lists. 4-bit values are unpacked in `near`."""
+    path, tensors = place.path, []
+    metadata: dict[str, str] = {}
+    with foreign.Files(place, near) as files:
+        try:
+            with explained("read", path):
+                refuse_pointer(place)
+                where = foreign.weight_map(place) if path.endswith(INDEX_ENDING) else None
+                folder, own = os.path.split(path)
+                names = {own} if where is None else set(map(foreign.file_name, where.values()))
+                for name in sorted(names):
+                    path = os.path.join(folder, name)
+                    found, noted = _contents(Location(place.storage, path), files)
+                    tensors += [t for t in found if where is None or where.get(t.key) == name]
+                    metadata = noted | metadata
+            path = place.path
+            if absent := (where or {}).keys() - {tensor.key for tensor in tensors}:
+                raise FormatError(f"{printable(min(absent))} is not in the file that it names")
+        except (FormatError, EOFError) as error:
+            problem = "it is cut short" if isinstance(error, EOFError) else error
+            raise CorruptCheckpointError(f"{printable(path)} is damaged: {problem}.") from None
+        yield foreign.RawReader(place, settings, files.paths, tensors, json.dumps(metadata))
+
+
+def _texts(metadata: Any) -> dict[str, str]:
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise FormatError("its metadata does not map text to text")
+    return metadata
+
+
+def _metadata_of(reader: BundleReader) -> dict[str, str]:
+    """What the source said of itself, if it ever was a safetensors file."""
     try:
-        with explained("read", path):
-            refuse_pointer(place)
-            where = _weight_map(place) if path.endswith(INDEX_ENDING) else None
-            folder = os.path.dirname(path)
-            names = sorted(set(where.values())) if where is not None else [os.path.basename(path)]
-            files, tensors = [os.path.join(folder, name) for name in names], []
-            for number, path in enumerate(files):
-                found = _tensors(Location(place.storage, path), number)
-                tensors += [t for t in found if where is None or where.get(t.key) == names[number]]
-        path = place.path
-        if absent := (where or {}).keys() - {tensor.key for tensor in tensors}:
-            raise FormatError(f"{printable(min(absent))} is not in the file that it names")
-    except (FormatError, EOFError) as error:
-        problem = "it is cut short" if isinstance(error, EOFError) else error
-        raise CorruptCheckpointError(f"{printable(path)} is damaged: {problem}.") from None
-    return foreign.RawReader(place, settings, files, tensors)
+        return _texts(json.loads(reader.header.metadata or '{"format": "tf"}'))
+    except (FormatError, ValueError, RecursionError):
+        message = f"{printable(reader.prefix)} is damaged: its metadata does not parse."
+        raise CorruptCheckpointError(message) from None
 
 
-def _json_object(place: Location, offset: int, size: int) -> dict[str, Any]:
-    if size > min(_MAX_HEADER_BYTES, place.storage.size(place.path) - offset):
-        raise FormatError("its header is longer than the file, or than the limit of 100 MB")
-    try:
-        found = json.loads(place.storage.read(place.path, offset, size))
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"it is not valid JSON ({error})") from None
-    if not isinstance(found, dict):
-        raise FormatError("it is not a JSON object")
-    return found
+def _stored_bytes(dtype: DType, elements: int) -> int:
+    return elements // 2 if dtype.name == nibbles.DTYPE else elements * dtype.itemsize
 
 
-def _weight_map(place: Location) -> dict[str, str]:
-    where = _json_object(place, 0, place.storage.size(place.path)).get("weight_map")
-    if not isinstance(where, dict):
-        raise FormatError("it has no weight_map")
-    for name in where.values():
-        if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
-            raise FormatError(f"{reprlib.repr(name)} is not the name of a file beside it")
-    return where
+def _holds(match: Match) -> bool:
+    """Two 4-bit elements share a byte, and the format has no room for half of one."""
+    name = match.dtype.name
+    return name in _NAMES and not (name == nibbles.DTYPE and match.box.size % 2)
 
 
-def _tensors(place: Location, number: int) -> list[StoredTensor]:
+def _contents(place: Location, files: foreign.Files) -> tuple[list[StoredTensor], dict[str, str]]:
     refuse_pointer(place)
     size = int.from_bytes(place.storage.read(place.path, 0, 8), "little")
-    header = _json_object(place, 8, size)
-    header.pop(_METADATA, None)
+    header, number = foreign.json_object(place, 8, size), files.number_of(place)
+    noted = header.pop(_METADATA, None)
     try:
         listed = sorted(
             (*entry["data_offsets"], key, entry["dtype"], entry["shape"])
@@ -108,15 +116,18 @@ def _tensors(place: Location, number: int) -> list[StoredTensor]:
                 raise CheckpointError(
                     printable(f"A checkpoint cannot hold {key} ({dtype})."), Fault.DTYPE
                 )
-            tensors.append(foreign.raw_tensor(key, _DTYPES[dtype], shape, number, 8 + size + end))
-            if (start, stop) != (end, end + tensors[-1].nbytes):
+            tensor = foreign.raw_tensor(key, _DTYPES[dtype], shape, number, 8 + size + end)
+            match = Match.as_stored(tensor)
+            length = _stored_bytes(tensor.dtype, match.box.size)
+            if (start, stop) != (end, end + length) or not _holds(match):
                 raise FormatError(
                     f"the offsets of {printable(key)} do not fit its shape or its neighbour"
                 )
-            end += tensors[-1].nbytes
+            tensors.append(nibbles.unpacked(tensor, place, files) if dtype == "F4" else tensor)
+            end += length
     except (KeyError, TypeError, ValueError, RecursionError):
         raise FormatError("its header has a malformed entry") from None
-    return tensors
+    return tensors, _texts({} if noted is None else noted)
 
 
 def write_files(
@@ -127,7 +138,7 @@ def write_files(
     overwrite: bool,
 ) -> list[str]:
     """Writes one file, or with a cap on their tensor bytes, several and an index."""
-    foreign.refuse_unfit(matches, lambda dtype: dtype.name in _NAMES, "safetensors")
+    foreign.refuse_unfit(matches, _holds, "safetensors")
     if any(match.key == _METADATA or not match.key.isprintable() for match in matches):
         raise CheckpointError(f"safetensors cannot hold the key {_METADATA} or unprintable keys.")
     groups, files = [matches], [target.path]
@@ -151,7 +162,9 @@ def write_files(
             pairs = zip(groups, files, strict=False)
             where = {match.key: os.path.basename(path) for group, path in pairs for match in group}
             index = {
-                "metadata": {"total_size": sum(m.info().nbytes for m in matches)},
+                "metadata": {
+                    "total_size": sum(_stored_bytes(m.dtype, m.box.size) for m in matches)
+                },
                 "weight_map": where,
             }
             pathlib.Path(drafts[-1]).write_text(json.dumps(index, indent=2, sort_keys=True))
@@ -160,10 +173,11 @@ def write_files(
 
 def _write(reader: BundleReader, matches: Sequence[Match], path: str, meter: Meter) -> None:
     ordered = sorted(matches, key=lambda match: -match.dtype.itemsize)  # This aligns them.
-    header: dict[str, Any] = {_METADATA: {"format": "tf"}}
+    metadata = _metadata_of(reader)
+    header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     end = 0
     for match in ordered:
-        start, end = end, end + match.box.size * match.dtype.itemsize
+        start, end = end, end + _stored_bytes(match.dtype, match.box.size)
         header[match.key] = {
             "dtype": _NAMES[match.dtype.name],
             "shape": match.shape,
@@ -171,11 +185,12 @@ def _write(reader: BundleReader, matches: Sequence[Match], path: str, meter: Met
         }
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
-    if len(encoded) > _MAX_HEADER_BYTES:
+    if len(encoded) > foreign.MAX_JSON_BYTES:
         raise CheckpointError(
             "safetensors cannot list so many tensors in one file. Use --max-shard-size."
         )
     with open(path, "wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for match in ordered:
-            foreign.copy_out(reader, match, file, meter)
+            write = nibbles.Packer(file).write if match.dtype.name == nibbles.DTYPE else file.write
+            foreign.copy_out(reader, match, write, meter)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
-from checkpoint_io.convert import bands, comparable
+from checkpoint_io.convert import bands, comparable, counterparts
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import Meter
@@ -105,28 +106,37 @@ def statistics(
 
 @dataclasses.dataclass(frozen=True)
 class Difference:
-    """One way in which two checkpoints differ. `kind` is missing, shape, dtype or values."""
+    """One way in which two checkpoints differ. `kind` is missing, shape, dtype or values.
+
+    The key and the name are the first checkpoint's, if it has the tensor.
+    """
 
     key: str
     kind: str
     detail: str
+    name: str
 
 
 def compare(a: BundleReader, b: BundleReader, atol: float, rtol: float) -> Iterator[Difference]:
-    """Differences in keys, shapes, dtypes and values. Object graphs are not compared.
+    """Differences between each tensor and its counterpart. Object graphs are not compared.
 
     Values are equal if |a - b| <= atol + rtol * |b|, or both are NaN.
     """
     meter = Meter(a.settings.progress, sum(tensor.nbytes for tensor in a.tensors.values()))
-    for key in sorted((a.tensors.keys() | b.tensors.keys()) - {OBJECT_GRAPH_KEY}):
-        first, second = a.tensors.get(key), b.tensors.get(key)
-        if first is None or second is None:
-            yield Difference(key, "missing", f"only in {'A' if first else 'B'}")
+    pairs = counterparts.find(a, b)
+    taken = {OBJECT_GRAPH_KEY, *pairs.values()}
+    listed = [(tensor, "A") for key, tensor in a.tensors.items() if key != OBJECT_GRAPH_KEY]
+    listed += [(tensor, "B") for key, tensor in b.tensors.items() if key not in taken]
+    for first, side in sorted(listed, key=lambda entry: entry[0].key):
+        differs = functools.partial(Difference, first.key, name=first.label.name or first.key)
+        if side == "B" or first.key not in pairs:
+            yield differs("missing", f"only in {side}")
             continue
+        second = b.tensors[pairs[first.key]]
         if first.dtype is not second.dtype:
-            yield Difference(key, "dtype", f"{first.dtype.name} against {second.dtype.name}")
+            yield differs("dtype", f"{first.dtype.name} against {second.dtype.name}")
         if first.shape != second.shape:
-            yield Difference(key, "shape", f"{first.shape} against {second.shape}")
+            yield differs("shape", f"{first.shape} against {second.shape}")
         elif first.dtype is second.dtype or (first.dtype.itemsize and second.dtype.itemsize):
             count, largest, at, size = 0, 0.0, None, math.prod(first.shape)
             for box, (left, right) in _stream([(a, first), (b, second)], meter):
@@ -138,7 +148,7 @@ def compare(a: BundleReader, b: BundleReader, atol: float, rtol: float) -> Itera
             if count:
                 by = f", by up to {largest:.6g}" if first.dtype.itemsize else ""
                 detail = f"{count:,} of {size:,} elements differ{by}; the first is at {at}"
-                yield Difference(key, "values", detail)
+                yield differs("values", detail)
     meter.finish()
 
 

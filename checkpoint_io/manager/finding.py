@@ -23,12 +23,13 @@ from sharding_policies.errors import listing, printable
 _LFS = b"version https://git-lfs"
 _BY_START = {
     _LFS: "a Git LFS pointer, not the file itself. Fetch it with: git lfs pull",
-    b"\x89HDF": "an HDF5 (.h5) file. Load it with Keras",
+    b"\x89HDF": "an HDF5 (.h5) file. Use load_weights, or: shardwright convert",
     b"\x93NUMPY": "a single NumPy array. Put it in an .npz to convert it",
     b"\x80": "a pickle, which is never loaded",
 }
 _BY_ENDING = {
-    ".keras": "a Keras archive (.keras). Load it with keras.saving.load_model",
+    ".keras": "a Keras archive (.keras). Use load_weights, or: shardwright convert",
+    ".weights.json": "an index of Keras weights. Use load_weights, or: shardwright convert",
     ".safetensors": "a safetensors file. Use: shardwright convert",
     ".npz": "a NumPy archive. Use: shardwright convert",
     ".meta": "a TF1 graph, which holds no values",

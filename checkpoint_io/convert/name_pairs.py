@@ -1,0 +1,74 @@
+"""Pairs two sets of names that may differ in their default numbers and in their outer scopes."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Container, Hashable, Iterable, Mapping
+
+_NUMBERED = re.compile(r"(.+?)(?:_([0-9]{1,9}))?", re.DOTALL)
+
+
+def stem_of(name: str) -> str:
+    """The "dense" of "dense_3"."""
+    return _split(name)[0]
+
+
+def _split(name: str) -> tuple[str, int]:
+    match = _NUMBERED.fullmatch(name)
+    return (match[1], int(match[2] or -1)) if match else (name, -1)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorts "dense_10" after "dense_9"."""
+    return sorted(names, key=_split)
+
+
+def pair_equal(a: Mapping[str, Hashable], b: Mapping[str, Hashable]) -> dict[str, str]:
+    """Pairs the keys whose value occurs once on each side."""
+    first, second = _by_value(a), _by_value(b)
+    return {key: second[value] for value, key in first.items() if value in second}
+
+
+def _by_value(values: Mapping[str, Hashable]) -> dict[Hashable, str]:
+    counts = collections.Counter(values.values())
+    return {value: key for key, value in values.items() if counts[value] == 1}
+
+
+def pair_by_ending(a: Mapping[str, str], b: Mapping[str, str]) -> dict[str, str]:
+    """Pairs the keys whose names end alike, the longest endings first."""
+    first, second = ({k: tuple(name.split("/")) for k, name in s.items()} for s in (a, b))
+    pairs = {}
+    for depth in range(max(map(len, first.values()), default=0), 0, -1):
+        endings = ({k: parts[-depth:] for k, parts in side.items()} for side in (first, second))
+        for key, other in pair_equal(*endings).items():
+            pairs[key] = other
+            del first[key], second[other]
+    return pairs
+
+
+def renumbered(
+    names: Mapping[str, str], like: Iterable[str], defaults: Container[str] | None = None
+) -> dict[str, str]:
+    """Gives names the numbers that they have in another build of the model.
+
+    Keras counts on from one model to the next, so `dense_3, dense_4` there are `dense, dense_1`
+    here. `defaults` has the stems that Keras numbered, where those are known. If the two sides
+    have unequally many of such a stem, its numbers say nothing, and are made to match no name.
+    """
+    ours, theirs = _by_stem(names.values()), _by_stem(like)
+    new: dict[str, str] = {}
+    for stem, parts in ours.items():
+        if defaults is None or stem in defaults:
+            if len(parts) == len(theirs.get(stem, ())):
+                new.update(zip(parts, theirs[stem], strict=True))
+            elif defaults is not None:
+                new.update(dict.fromkeys(parts, f"{stem}_*"))
+    return {k: "/".join(new.get(p, p) for p in name.split("/")) for k, name in names.items()}
+
+
+def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+    found = collections.defaultdict(list)
+    for part in in_order({part for name in names for part in name.split("/")}):
+        found[stem_of(part)].append(part)
+    return found
