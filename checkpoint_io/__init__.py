@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from checkpoint_io.api.arrays import load, open_checkpoint, save, verify
 from checkpoint_io.api.planning import plan, plan_restore
 from checkpoint_io.api.shardings import convert_sharding
+from checkpoint_io.convert.averaging import average
 from checkpoint_io.convert.resharding import reshard
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, MismatchError
 from checkpoint_io.restore.rules import RestoreRules
@@ -45,6 +46,7 @@ __all__ = [
     "MismatchError",
     "RestoreRules",
     "ShardedCheckpoint",
+    "average",
     "convert_sharding",
     "device_mesh",
     "import_keras2_weights",

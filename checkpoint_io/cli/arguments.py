@@ -13,6 +13,11 @@ from checkpoint_io.runtime.settings import DEFAULT_BUDGET
 from sharding_policies.sizes import parse_size
 
 _PATH = "a prefix, one of its files, a manager's or SavedModel's folder, or an s3:// or gs:// URL"
+_OTHER_PATHS = {
+    "DST": "where to write",
+    "FOLDER": "a manager's folder, or its s3:// or gs:// URL",
+    "SRC...": "the checkpoints, or with --last or --best, a manager's folder",
+}
 
 
 class UsageError(Exception):
@@ -101,8 +106,12 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(run=_runner(module, f"run_{name}"))
         for path in paths:
+            name = path.removesuffix("...")
             sub.add_argument(
-                path.lower(), metavar=path, help="where to write" if path == "DST" else _PATH
+                name.lower(),
+                metavar=name,
+                nargs=None if name == path else "+",
+                help=_OTHER_PATHS.get(path, _PATH),
             )
         if paths:
             sub.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -132,6 +141,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     verify = command("verify", "checking", "Check every checksum and slice cover.", "PATH")
     verify.add_argument("--finite", action="store_true", help="also find NaN and infinity")
+    verify.add_argument("--all", action="store_true", help="each checkpoint in a run's folder")
     diff = command("diff", "checking", "Compare keys, shapes, dtypes and values.", "A", "B")
     diff.add_argument("--atol", type=_tolerance, default=0.0, help="absolute tolerance")
     diff.add_argument("--rtol", type=_tolerance, default=0.0, help="tolerance relative to B")
@@ -146,5 +156,14 @@ def build_parser() -> argparse.ArgumentParser:
     convert.add_argument("--names", action="store_true", help="use the weights' names as keys")
     for sub in (plan, reshard):
         sub.add_argument("--keep-slices", action="store_true", help="do not join stored slices")
+
+    run = command("list", "runs", "Show a run's checkpoints, and why each is kept.", "FOLDER")
+    run.add_argument("--plot", metavar="FILE", help="draw the metric to a .png, .svg or .pdf")
+    average = command("average", "runs", "Write the mean of checkpoints.", "SRC...", "DST")
+    which = average.add_mutually_exclusive_group()
+    which.add_argument("--last", type=int, metavar="N", help="the run's latest N")
+    which.add_argument("--best", type=int, metavar="N", help="the run's best N")
+    average.add_argument("--drop-optimizer", action="store_true", help="leave out optimizer state")
+    _add_policy(average)
     command("demo", "demo", "Train a small Keras model, save it in shards and restore it.")
     return parser

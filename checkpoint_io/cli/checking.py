@@ -4,20 +4,107 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from typing import Any
 
 from checkpoint_io.cli import choices, output
 from checkpoint_io.convert import converting, values
+from checkpoint_io.keras.stored_graph import TRAINING_STATE
 from checkpoint_io.manager.finding import find_checkpoint, refuse_pointer
+from checkpoint_io.manager.listing import runs_in
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.verifying import verify_checkpoint
+from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.storage import Location
 from sharding_policies.errors import printable
 
 
+@dataclasses.dataclass(frozen=True)
+class _Findings:
+    prefix: str
+    report: VerifyReport
+    not_finite: dict[str, dict[str, int]]
+
+    @property
+    def ok(self) -> bool:
+        return self.report.ok and not self.not_finite
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "prefix": self.prefix,
+            "ok": self.ok,
+            "damage": [vars(item) for item in self.report.damage],
+            "readable": self.report.readable,
+            "not_finite": self.not_finite,
+        }
+
+    def show(self, finite: bool) -> None:
+        print(f"{printable(self.prefix)}\n{self.report}")
+        for key, odd in self.not_finite.items():
+            print(f"{output.short(key)} has {odd['nan']:,} NaN, {odd['infinite']:,} infinite.")
+        if finite and self.ok:
+            print("All values are finite.")
+
+
 def run_verify(args: argparse.Namespace) -> bool:
     """Lists the damaged files and tensors, and with --finite those with NaN or infinity."""
-    place = find_checkpoint(args.path, args.storage_options)
+    if args.all:
+        return _verify_run(args)
+    found = _examine(find_checkpoint(args.path, args.storage_options), args)
+    if args.json:
+        output.print_json(found.to_json())
+    else:
+        found.show(args.finite)
+    return found.ok
+
+
+def _verify_run(args: argparse.Namespace) -> bool:
+    """Goes through a folder from the oldest checkpoint on, and names the first that is bad."""
+    findings, masks = [], set[str]()
+    for run in runs_in(args.path, args.storage_options):
+        examined = [_examine(listed.place, args) for listed in run.checkpoints]
+        masks |= (own := _masks(examined))
+        for found in examined:
+            odd = {key: counts for key, counts in found.not_finite.items() if key not in own}
+            findings.append(dataclasses.replace(found, not_finite=odd))
+    bad = next((found for found in findings if not found.ok), None)
+    keys = [*(damage.key for damage in bad.report.damage), *bad.not_finite] if bad else []
+    key = min(filter(None, keys), key=lambda k: k.startswith(TRAINING_STATE), default=None)
+    if args.json:
+        output.print_json(
+            {
+                "ok": bad is None,
+                "first_bad": bad and {"prefix": bad.prefix, "key": key},
+                "always_infinite": sorted(masks),
+                "checkpoints": [found.to_json() for found in findings],
+            }
+        )
+        return bad is None
+    for found in findings:
+        found.show(args.finite and not masks)
+    for mask in sorted(masks):
+        print(
+            f"{output.short(mask)} is as infinite in each checkpoint, as a mask is."
+        )
+    if bad is None:
+        print(f"\nNothing is wrong with {output.count(len(findings), 'checkpoint')}.")
+    else:
+        where = output.short(key) if key else "its index"
+        print(f"\nThe first to go bad is {printable(bad.prefix)}, in {where}.")
+    return bad is None
+
+
+def _masks(findings: list[_Findings]) -> set[str]:
+    """The tensors that are infinite by design: in several checkpoints, never NaN, always alike."""
+    return {
+        key
+        for key, counts in findings[0].not_finite.items()
+        if len(findings) > 1
+        and not counts["nan"]
+        and all(f.not_finite.get(key) == counts for f in findings if key in f.report.readable)
+    }
+
+
+def _examine(place: Location, args: argparse.Namespace) -> _Findings:
     with output.progress_bar("Verifying") as progress:
         settings = choices.settings_from(args, progress)
         report = verify_checkpoint(place, settings)
@@ -36,25 +123,7 @@ def run_verify(args: argparse.Namespace) -> bool:
                 for k, s in found.items()
                 if s.nan or s.infinite
             }
-    sound = report.ok and not odd
-    if args.json:
-        damage = [vars(item) for item in report.damage]
-        output.print_json(
-            {
-                "prefix": place.path,
-                "ok": sound,
-                "damage": damage,
-                "readable": report.readable,
-                "not_finite": odd,
-            }
-        )
-        return sound
-    print(f"{printable(place.path)}\n{report}")
-    for key, counts in odd.items():
-        print(f"{output.short(key)} has {counts['nan']:,} NaN, {counts['infinite']:,} infinite.")
-    if args.finite and sound:
-        print("All values are finite.")
-    return sound
+    return _Findings(place.path, report, odd)
 
 
 def run_diff(args: argparse.Namespace) -> bool:

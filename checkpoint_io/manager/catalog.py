@@ -58,6 +58,16 @@ class Catalog:
         """The name of our checkpoint with this number."""
         return f"{self._name}-{number}"
 
+    @property
+    def entries(self) -> list[Entry]:
+        """Our checkpoints. Those that are listed come last, in the list's order."""
+        return list(self._own.values())
+
+    def noted_rules(self) -> Retention | None:
+        """The rules that were last applied to them, if the state file says."""
+        rules = self._notes.rules(self._name)
+        return Retention(**rules) if rules else None
+
     def next_order(self) -> int:
         """A place in the order of saves that is after all of ours."""
         return max((entry.record.order for entry in self._own.values()), default=0) + 1
@@ -88,7 +98,7 @@ class Catalog:
                     doomed.append(entry.record.name)
             for name in filter(_is_inside, doomed):
                 del self._own[name]
-            return state_file.encode(self._state_with(record.name))
+            return state_file.encode(self._state_with(record.name, retention))
 
         with self._lock:
             with explained("write", self._state_path):
@@ -240,10 +250,12 @@ class Catalog:
         candidates = [latest, *names[:cut][::-1], *names[cut + 1 :]] if latest else []
         return View(listed, candidates, records, trouble)
 
-    def _state_with(self, latest: str) -> State:
+    def _state_with(self, latest: str, retention: Retention) -> State:
         own = {name: e.stamp for name, e in self._own.items() if e.stamp is not None}
         floor = self._last_preserved or 0
-        comments = self._notes.rewritten(self._name, self._pattern, self._own.values(), floor)
+        comments = self._notes.rewritten(
+            self._name, self._pattern, self._own.values(), floor, vars(retention)
+        )
         return State(latest, {**self._others, **own}, floor, comments)
 
     def _within(self, path: str) -> str:

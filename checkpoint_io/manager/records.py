@@ -20,6 +20,13 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "order": (int,),
     "finite": (bool,),
 }
+_RULE_TYPES: dict[str, tuple[type, ...]] = {
+    "latest": (int, type(None)),
+    "best": (int,),
+    "metric": (str,),
+    "maximize": (bool,),
+    "every": (int, type(None)),
+}
 _ODD_JSON = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
@@ -94,7 +101,11 @@ class Notes:
                     fields = json.loads(text[len(_STANDING) :])
                     sets = {kind: set(map(str, fields[kind])) for kind in ("held", "preserved")}
                     floor = _finite(fields["last_preserved"])
-                    managers[str(fields["name"])] = {**sets, "last_preserved": floor}
+                    managers[str(fields["name"])] = {
+                        **sets,
+                        "last_preserved": floor,
+                        "rules": _rules(fields.get("rules")),
+                    }
                 except _ODD_JSON:
                     _warn_of(text)
         return cls(records, managers)
@@ -107,17 +118,27 @@ class Notes:
         """The manager's own value of the file's one `last_preserved_timestamp`."""
         return self._managers.get(manager, {}).get("last_preserved")
 
+    def rules(self, manager: str) -> Mapping[str, Any] | None:
+        """The manager's retention rules. They explain a listing, and never delete anything."""
+        return self._managers.get(manager, {}).get("rules")
+
     def standing(self, manager: str, name: str) -> tuple[bool, bool]:
         """Whether a checkpoint is held, and whether it is preserved."""
         own = self._managers.get(manager, {})
         return name in own.get("held", ()), name in own.get("preserved", ())
 
     def rewritten(
-        self, manager: str, is_own: re.Pattern[str], own: Iterable[Entry], last_preserved: float
+        self,
+        manager: str,
+        is_own: re.Pattern[str],
+        own: Iterable[Entry],
+        last_preserved: float,
+        rules: Mapping[str, Any],
     ) -> list[str]:
         """The comments, with one manager's replaced."""
         records = [record for name, record in self.records.items() if not is_own.fullmatch(name)]
         standing: dict[str, Any] = {"held": [], "preserved": [], "last_preserved": last_preserved}
+        standing["rules"] = _rules(rules)
         for entry in own:
             records.append(entry.record)
             standing["held"] += [entry.record.name] * (entry.held and entry.is_listed)
@@ -130,6 +151,14 @@ class Notes:
                 for n, s in managers.items()
             ),
         ]
+
+
+def _rules(fields: Any) -> dict[str, Any] | None:
+    """The rules among `fields`, unless one is missing or is not a plain value of its type."""
+    if not isinstance(fields, Mapping):
+        return None
+    rules = {name: fields.get(name, ...) for name in _RULE_TYPES}
+    return rules if all(type(rules[name]) in _RULE_TYPES[name] for name in rules) else None
 
 
 def _finite(number: Any) -> float:

@@ -22,8 +22,27 @@ class Retention:
 
     def ranked(self, records: Sequence[Record]) -> list[Record]:
         """Those with a value for the metric, best first. The older wins a tie; NaN never wins."""
-        scored = [r for r in records if not math.isnan(r.metrics.get(self.metric, math.nan))]
+        scores = ((r, r.metrics.get(self.metric, math.nan)) for r in records if r.finite)
+        scored = [record for record, score in scores if not math.isnan(score)]
         return sorted(scored, key=lambda r: r.metrics[self.metric], reverse=self.maximize)
+
+    def reasons(self, sound: Sequence[Record]) -> dict[str, list[str]]:
+        """The rules that keep each checkpoint, by its name. The list runs from oldest to newest."""
+        latest = sound[-self.latest :] if self.latest else sound
+        has_blown_up = not any(record.finite for record in latest)
+        kept = {
+            "recent": latest,
+            "best": self.ranked(sound)[: self.best],
+            "keep_every": [
+                r for r in sound if self.every and r.step is not None and r.step % self.every == 0
+            ],
+            "last finite": [r for r in sound if r.finite and has_blown_up][-1:],
+        }
+        found: dict[str, list[str]] = {}
+        for rule, records in kept.items():
+            for record in records:
+                found.setdefault(record.name, []).append(rule)
+        return found
 
     def apply(
         self, listed: Sequence[Entry], last_preserved: float, damaged: Container[str] = ()
@@ -38,10 +57,7 @@ class Retention:
         recent = [entry.record.name for entry in listed if not entry.held][-self.latest :]
         # A damaged one takes no sound one's place.
         sound = [entry.record for entry in listed if entry.record.name not in damaged]
-        kept = [*sound[-self.latest :], *self.ranked(sound)[: self.best]]
-        if self.every:
-            kept += [r for r in sound if r.step is not None and r.step % self.every == 0]
-        names, after = {*recent, *(record.name for record in kept)}, []
+        names, after = {*recent, *self.reasons(sound)}, []
         for entry in listed:
             stamp, preserved = entry.stamp or 0, entry.preserved
             leaves = not entry.held and entry.record.name not in recent

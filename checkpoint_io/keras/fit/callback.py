@@ -6,8 +6,9 @@ import datetime
 import os
 from typing import Any, Literal
 
+from checkpoint_io.keras.fit.config import Config
 from checkpoint_io.keras.fit.schedule import Schedule
-from checkpoint_io.keras.fit.session import Config, Session
+from checkpoint_io.keras.fit.session import Session
 from checkpoint_io.keras.private.fit_loop import BothKerases, FitLoop
 from checkpoint_io.storage import PathLike
 from checkpoint_io.tf.manager import CheckpointManager
@@ -34,6 +35,8 @@ class ShardedCheckpoint(BothKerases):
         resume: With False, training starts afresh and new checkpoints replace the old.
         replay_input: Whether a resume draws and discards the batches that are done. Turn it off
             when that would take too long, as on a repeated dataset after weeks of steps.
+        save_iterator: Store the position of a `tf.data` input, so that a resume need not replay it.
+            The position includes the contents of shuffle and prefetch buffers.
 
     Attributes:
         manager: The `CheckpointManager` of the last `fit`.
@@ -54,6 +57,7 @@ class ShardedCheckpoint(BothKerases):
         enable_async: bool = True,
         resume: bool = True,
         replay_input: bool = True,
+        save_iterator: bool = False,
     ) -> None:
         super().__init__()
         if mode not in ("auto", "min", "max"):
@@ -73,6 +77,7 @@ class ShardedCheckpoint(BothKerases):
             verbose,
             resume,
             replay_input,
+            save_iterator,
             own,
         )
         self._session: Session | None = None

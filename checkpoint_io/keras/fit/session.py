@@ -3,52 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
+import copy
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from absl import logging
 
-from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.fit import monitor
+from checkpoint_io.keras.fit import monitor, snapshots
+from checkpoint_io.keras.fit.config import Config
 from checkpoint_io.keras.fit.preemption import SigtermGuard
-from checkpoint_io.keras.fit.schedule import Schedule
-from checkpoint_io.keras.fit.training_state import SavedState, items_to_save
+from checkpoint_io.keras.fit.start import Start
+from checkpoint_io.keras.fit.training_state import items_to_save, replaceable
+from checkpoint_io.keras.private import callbacks
 from checkpoint_io.keras.private.fit_loop import BothKerases, FitLoop
-from checkpoint_io.keras.progress import Progress
-from checkpoint_io.keras.stored_graph import TRAINING_STATE
-from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.keras.private.inputs import NoPositionError
 from checkpoint_io.tf.checkpoint import Checkpoint
 from checkpoint_io.tf.errors import as_stock_errors
-from checkpoint_io.tf.graph.restorer import restore_graph
-from checkpoint_io.tf.graph.status import LoadStatus
 from checkpoint_io.tf.manager import CheckpointManager, core_of
-from checkpoint_io.tf.options import CheckpointOptions, settings_of
 from checkpoint_io.tf.private import internals
-from checkpoint_io.tf.private.checkpoints import graph_view
 from checkpoint_io.tf.state import GraphState, why_stock_ops
 from sharding_policies.errors import printable
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """The callback's checked arguments."""
-
-    directory: str
-    schedule: Schedule
-    monitor: str | None
-    mode: str
-    save_best_only: bool
-    max_to_keep: int | None
-    verbose: int
-    resume: bool
-    replay_input: bool
-    options: CheckpointOptions
 
 
 class Session(BothKerases):
@@ -81,69 +59,44 @@ class Session(BothKerases):
         )
         self._core = core_of(self.manager)
         self._core.rank_by(config.monitor, None if config.mode == "auto" else config.mode == "max")
-        self._progress = Progress()
-        self._on_first_epoch: Callable[[], None] | None = None
+        self._saves_iterator = config.save_iterator
+        self._last_weights: snapshots.Snapshot = {}  # As training left them.
+        self._before_callbacks: snapshots.Snapshot = {}
         self._preempted = False
         self._owed = False  # A save fell due at the last step of the epoch.
         self._ending = contextlib.ExitStack()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if not self._config.resume:
-            self._core.catalog.forget_metrics()
-        elif path := self._resume():
-            at = self._progress
-            first_epoch = self.params["epochs"] if at.stopped else at.epoch
-            self._say(f"Resuming from {printable(path)}: step {at.step}, in epoch {at.epoch + 1}.")
-            self._loop.seek(
-                at, first_epoch, self._config.replay_input and at.epoch < self.params["epochs"]
-            )
-        self._loop.follow(self._progress)
+        loop, config = self._loop, self._config
+        self._start = Start(config, loop, self._core, self._checkpoint, self.params["epochs"])
+        self._progress, self._run = self._start.progress, self._start.run
+        loop.follow(self._progress)
         self._saved_step, self._saved_time = self._progress.step, time.monotonic()
-        self._guard = SigtermGuard(self._loop.is_running)
+        self._guard = SigtermGuard(loop.is_running)
         self._ending.callback(self._guard.release)
-
-    def _resume(self) -> str | None:
-        state = GraphState(self._checkpoint, self._config.options, read=self._restore)
-        with as_stock_errors():
-            return self._core.restore(state)
-
-    def _restore(self, path: str) -> None:
-        state = SavedState(path, self._config.options)
-        self._loop.build()
-        options = self._config.options
-        approve = functools.partial(_require_same, path=path, strict=options.rules is None)
-        reader = open_bundle(path, settings_of(options))
-        restore_graph(graph_view(self._checkpoint), reader, options, approve=approve)
-        state.restore_callbacks(self._loop.callbacks)
-        self._progress = state.progress
-        if not state.progress.calls:
-            return
-        # The epoch begins a second time, which resets the metrics and reruns any scheduler.
-        optimizers = getattr(self.model.optimizer, "optimizers", [self.model.optimizer])
-        rates: list[Any] = [getattr(optimizer, "learning_rate", None) for optimizer in optimizers]
-        values = [(rate, rate.numpy()) for rate in rates if hasattr(rate, "assign")]
-
-        def undo_epoch_begin() -> None:
-            for rate, value in values:
-                rate.assign(value)
-            if not state.restore_metrics(self.model):
-                logging.warning("The metrics have changed, so this epoch's start again from here.")
-
-        self._on_first_epoch = undo_epoch_begin
+        self._swaps = callbacks.LateFinalizing(loop.callbacks, self._ending)
+        if callbacks.restores_weights_at_epoch_end(loop.callbacks):
+            self._ending.enter_context(loop.before_epoch_end(self._note_training_weights))
+        if self._start.is_idle:
+            self._last_weights = self._snapshot()
+            if self._start.has_returned_weights:
+                self._ending.enter_context(loop.no_averaging())
+            elif not self._progress.stopped:
+                self._swaps.finalize_swapped()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._loop.release()
         self._progress.epoch = epoch
-        undo, self._on_first_epoch = self._on_first_epoch, None
-        if undo is not None:
-            undo()
+        self._start.undo_epoch_begin()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         at = self._progress
+        self._run.watch.learn(self.model)
         steps = self._loop.steps_in(batch, at) if self._stepwise else 0
         if not steps:
             return
         at.calls, at.batches, at.step = at.calls + 1, at.batches + steps, at.step + steps
+        at.drawn += steps
         since = time.monotonic() - self._saved_time
         due, signalled = self._agree(self._config.schedule.is_due(at.step, self._saved_step, since))
         # The end of the epoch follows at once, and that checkpoint can carry its metrics.
@@ -158,8 +111,11 @@ class Session(BothKerases):
             self._ending.enter_context(self._loop.no_validation())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        before, self._before_callbacks = self._before_callbacks, {}
         if self._preempted:
+            self._swaps.catch_up()
             return
+        self._run.watch.learn(self.model)
         at = self._progress
         if not self._stepwise:
             at.step += self.params["steps"]
@@ -168,8 +124,13 @@ class Session(BothKerases):
         metrics, improved = self._score(_numbers(logs))
         _, signalled = self._agree(False)
         ends = at.stopped or at.epoch >= self.params["epochs"]
+        if ends:
+            self._last_weights = before if before and at.stopped else self._snapshot()
+        if before and at.stopped:
+            improved, metrics = False, {}  # They were measured on weights that have been replaced.
         if self._config.schedule.each_epoch or self._owed or improved or ends or signalled:
             self._save(metrics if improved or not self._config.save_best_only else {})
+        self._swaps.catch_up()
         self._owed = False
         if signalled:
             self._stop()
@@ -178,6 +139,32 @@ class Session(BothKerases):
         with self._ending:
             self._loop.release()
             self.manager.sync()
+            last, self._last_weights = self._last_weights, {}
+            if self._preempted:
+                return
+            replaced = snapshots.changed(last, replaceable(self.model)) if last else {}
+            if self._start.has_returned_weights:
+                snapshots.put_back(replaced, replaceable(self.model))
+            elif replaced and self._core.records[-1].finite:
+                self._save_returned_weights(replaced)
+            self._start.finish()
+
+    def _snapshot(self) -> snapshots.Snapshot:
+        """The weights, for telling what the end of `fit` does to them."""
+        if self._stepwise or callbacks.may_replace_weights(self.model, self._loop.callbacks):
+            return snapshots.take(replaceable(self.model))
+        return {}  # Parameter servers would have to send them all.
+
+    def _note_training_weights(self) -> None:
+        self._before_callbacks = self._snapshot()
+
+    def _save_returned_weights(self, replaced: snapshots.Snapshot) -> None:
+        """Saves the last step again, with the weights that `fit` returns as the model's own."""
+        step, rules = self._progress.step, self._core.retention
+        best = rules.ranked(self._core.records)[: rules.best]
+        # A checkpoint that is kept for its score keeps the weights that scored.
+        is_taken = self._core.catalog.name_for(step) in {record.name for record in best}
+        self._save({}, replaced, step + is_taken)
 
     def abandon(self) -> None:
         """Cleans up after a `fit` that ended in an exception."""
@@ -209,41 +196,44 @@ class Session(BothKerases):
         improved = sign * logs[name] < (sign * best.metrics[name] if best else math.inf)
         return {name: logs[name]}, improved
 
-    def _save(self, metrics: Mapping[str, float]) -> None:
-        step = self._progress.step
+    def _save(
+        self,
+        metrics: Mapping[str, float],
+        replaced: snapshots.Snapshot | None = None,
+        number: int | None = None,
+    ) -> None:
+        step, options = self._progress.step, copy.copy(self._config.options)
         self.manager.sync()
         self._counter.assign_add(1)
-        extra = items_to_save(self._progress, self.model, self._loop.callbacks)
+        if replaced is None and self._last_weights:
+            replaced = snapshots.changed(self._last_weights, replaceable(self.model))
+        if replaced:
+            options.enable_async = False  # It would copy them first, and `fit` is about to wait.
+        extra = items_to_save(
+            self._progress, self._loop, self._run.fits, self._position(), replaced or {}
+        )
+        is_finite = self._run.watch.check(self.model)
         with as_stock_errors():
-            state = GraphState(self._checkpoint, self._config.options, extra)
-            path = self._core.save(state, step, step, metrics)
+            state = GraphState(self._checkpoint, options, extra)
+            path = self._core.save(state, number or step, step, metrics, is_finite)
         self._saved_step, self._saved_time = step, time.monotonic()
         scores = "".join(f" ({name} {value:.5g})" for name, value in metrics.items())
-        self._say(f"Step {step}: saving to {printable(path)}{scores}.")
+        self._config.say(f"Step {step}: saving to {printable(path)}{scores}.")
+
+    def _position(self) -> bytes | None:
+        try:
+            return self._loop.position(self._progress) if self._saves_iterator else None
+        except NoPositionError as error:
+            logging.warning("Saving no position of the input, so a resume replays it: %s.", error)
+            self._saves_iterator = False
+            return None
 
     def _stop(self) -> None:
         self.manager.sync()
         logging.warning("SIGTERM: saved step %d, and stopping.", self._progress.step)
         self._preempted = self.model.stop_training = True
 
-    def _say(self, message: str) -> None:
-        if self._config.verbose:
-            print(f"\n{message}", flush=True)
-        else:
-            logging.info("%s", message)
-
 
 def _numbers(logs: Mapping[str, Any] | None) -> dict[str, float]:
     values = {name: np.asarray(value) for name, value in (logs or {}).items()}
     return {name: float(v) for name, v in values.items() if not v.shape and v.dtype.kind in "fiub"}
-
-
-def _require_same(status: LoadStatus, path: str, strict: bool) -> None:
-    report = status.expect_partial().report
-    unused = tuple(key for key in report.unused if not key.startswith(TRAINING_STATE))
-    if report.mismatched or (strict and (report.missing or unused)):
-        raise MismatchError(
-            f"The model is not the one in {printable(path)}, and nothing was restored. Use another "
-            f"folder, or pass options with RestoreRules.\n"
-            f"{dataclasses.replace(report, unused=unused)}"
-        )

@@ -1,0 +1,106 @@
+"""The commands `list` and `average`."""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+from checkpoint_io.cli import choices, metric_plots, output
+from checkpoint_io.convert.averaging import average
+from checkpoint_io.errors import CheckpointError
+from checkpoint_io.manager.listing import Listed, runs_in
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.runtime.settings import Settings
+from sharding_policies.errors import printable
+from sharding_policies.sizes import format_size
+
+_HEADINGS = ("Checkpoint", "Step", "Time", "Size", "Metrics", "Is", "Kept as")
+_LAST_SECOND = 253_370_000_000  # Of the dates that Python can print.
+
+
+def run_list(args: argparse.Namespace) -> bool:
+    """Shows a run's checkpoints, oldest first. It reads indexes and no data."""
+    runs, settings = runs_in(args.folder, args.storage_options), choices.settings_from(args)
+    rows = [_facts(listed, settings) for run in runs for listed in run.checkpoints]
+    ranking = runs[-1].ranking
+    if args.plot:
+        metric_plots.draw(runs[-1], args.plot)
+    if args.json:
+        mode = ("max" if ranking.maximize else "min") if ranking.metric else None
+        output.print_json({"metric": ranking.metric or None, "mode": mode, "checkpoints": rows})
+    else:
+        _print_table([_HEADINGS, *map(_cells, rows)])
+        for problem in filter(None, (row["problem"] for row in rows)):
+            print(problem)
+    return not any(row["problem"] for row in rows)
+
+
+def _facts(listed: Listed, settings: Settings) -> dict[str, Any]:
+    record, size, problem = listed.record, None, None
+    try:
+        size = sum(t.nbytes for t in BundleReader(listed.place, settings).tensors.values())
+    except CheckpointError as error:
+        problem = str(error)
+    return {
+        "name": record.name,
+        "prefix": listed.place.path,
+        "step": record.step,
+        "time": record.time or listed.stamp,
+        "bytes": size,
+        "metrics": dict(record.metrics),
+        "latest": listed.is_latest,
+        "best": listed.rank == 0,
+        "blown_up": not record.finite,
+        "kept": list(listed.reasons),
+        "problem": problem,
+    }
+
+
+def _cells(row: dict[str, Any]) -> Sequence[str]:
+    time = "-"
+    if 0 < (row["time"] or 0) < _LAST_SECOND:
+        time = f"{datetime.datetime.fromtimestamp(row['time']):%Y-%m-%d %H:%M:%S}"
+    return (
+        printable(row["name"]),
+        "-" if row["step"] is None else f"{row['step']:,}",
+        time,
+        "unreadable" if row["bytes"] is None else format_size(row["bytes"]),
+        printable(" ".join(f"{name}={value:.5g}" for name, value in row["metrics"].items())),
+        ", ".join(mark.replace("_", " ") for mark in ("latest", "best", "blown_up") if row[mark]),
+        ", ".join(row["kept"]),
+    )
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    """One line for each row however narrow the terminal is, so that it can be searched."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def run_average(args: argparse.Namespace) -> bool:
+    """Writes the mean of checkpoints."""
+    policy = choices.policy_of(args)
+    with output.progress_bar("Averaging") as progress, choices.as_usage_errors():
+        used = average(
+            args.src,
+            args.dst,
+            policy,
+            last=args.last,
+            best=args.best,
+            drop_optimizer=args.drop_optimizer,
+            overwrite=args.overwrite,
+            memory_budget=args.memory_budget,
+            progress=progress,
+            storage_options=args.storage_options,
+        )
+    if args.json:
+        output.print_json({"written": args.dst, "averaged": used})
+    else:
+        print(
+            f"Wrote the mean of {output.count(len(used), 'checkpoint')} to {printable(args.dst)}:"
+        )
+        print("\n".join(f"  {printable(prefix)}" for prefix in used))
+    return True

@@ -1,0 +1,226 @@
+"""Where a `fit` starts: afresh, from the live model, from a checkpoint, or not at all."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+from absl import logging
+
+from checkpoint_io.errors import CorruptCheckpointError, MismatchError
+from checkpoint_io.keras.fit import input_changes
+from checkpoint_io.keras.fit.blow_ups import Watch
+from checkpoint_io.keras.fit.config import Config
+from checkpoint_io.keras.fit.runs import Ending, run_of
+from checkpoint_io.keras.fit.training_state import SavedState
+from checkpoint_io.keras.private.callbacks import is_a
+from checkpoint_io.keras.private.fit_loop import FitLoop
+from checkpoint_io.keras.progress import Fit, Progress
+from checkpoint_io.keras.stored_graph import TRAINING_STATE
+from checkpoint_io.keras.weights.loading import load_weights
+from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.manager.manager import Manager
+from checkpoint_io.manager.records import Record
+from checkpoint_io.tf.checkpoint import Checkpoint
+from checkpoint_io.tf.errors import as_stock_errors
+from checkpoint_io.tf.graph.restorer import restore_graph
+from checkpoint_io.tf.graph.status import LoadStatus
+from checkpoint_io.tf.options import settings_of
+from checkpoint_io.tf.private.checkpoints import graph_view
+from checkpoint_io.tf.state import GraphState
+from sharding_policies.errors import printable
+
+
+class Start:
+    """Making one puts the model, the callbacks and the loop where training goes on.
+
+    Attributes:
+        progress: Where that is.
+        is_idle: Whether there is nothing to train.
+        has_returned_weights: Whether, besides, the model is already as `fit` must return it.
+    """
+
+    def __init__(
+        self, config: Config, loop: FitLoop, manager: Manager, checkpoint: Checkpoint, epochs: int
+    ) -> None:
+        self._config, self._loop, self._manager = config, loop, manager
+        self._checkpoint, self._model, self._epochs = checkpoint, loop.model, epochs
+        self.progress = Progress()
+        self.is_idle = self.has_returned_weights = self._is_built = False
+        self._passed: Fit | None = None  # This very call, if the run has gone on to a later one.
+        self._mid_epoch: tuple[SavedState, list[tuple[Any, Any]]] | None = None
+        afresh = not config.resume or manager.latest is None
+        self.run = run = run_of(self._model, config.directory, afresh)
+        if not config.resume:
+            manager.catalog.forget_metrics()
+        elif run.ending and self._is_live(run.ending):
+            self._go_on(run.ending)
+        else:
+            self._resume()
+        run.is_unfinished, run.watch = True, Watch()
+        run.watch.learn(self._model)
+
+    def undo_epoch_begin(self) -> None:
+        """An epoch that begins a second time resets the metrics and reruns any scheduler."""
+        if self._mid_epoch is None:
+            return
+        (state, rates), self._mid_epoch = self._mid_epoch, None
+        for rate, value in rates:
+            rate.assign(value)
+        state.restore_own(self._loop.callbacks)
+        if self.progress.calls and not state.restore_metrics(self._model):
+            logging.warning("The metrics have changed, so this epoch's start again from here.")
+
+    def finish(self) -> None:
+        """Notes that the `fit` has ended normally."""
+        run, optimizer = self.run, self._model.optimizer
+        run.fits.append(self._passed or Fit(self._call(), copy.deepcopy(self.progress.history)))
+        run.is_unfinished, run.ending = False, None
+        if self._passed is None:
+            run.ending = Ending(
+                self.progress,
+                self._loop.input(),
+                self._latest(),
+                self._epochs,
+                self._trained(),
+                (lambda: None) if optimizer is None else weakref.ref(optimizer),
+            )
+
+    def _call(self) -> list[int]:
+        return [self._epochs, len(self._trained())]
+
+    def _trained(self) -> frozenset[int]:
+        return frozenset(map(id, self._model.trainable_weights))
+
+    def _latest(self) -> Record | None:
+        view = self._manager.catalog.view
+        return next(
+            (record for record in view.records if [record.name] == [*view.candidates[:1]]), None
+        )
+
+    def _is_live(self, ending: Ending) -> bool:
+        """Whether the model is the newest thing in the run, and so no checkpoint may replace it."""
+        latest, seen = self._latest(), ending.latest
+        if latest is None or seen is None or not latest.is_same_save(seen):
+            return False
+        if self.run.is_unfinished and ending.optimizer() is self._model.optimizer:
+            return False
+        if latest.finite or self.run.watch.check(self._model)():
+            return True
+        del self.run.fits[-1:]  # This call takes the place of the one that blew up.
+        self.run.ending = None
+        return False
+
+    def _go_on(self, ending: Ending) -> None:
+        loop, config = self._loop, self._config
+        at = self.progress = copy.deepcopy(ending.progress)
+        if loop.initial_epoch or ending.trained != self._trained():  # A phase of its own.
+            at.epoch, at.stopped = loop.initial_epoch, False
+        elif (at.stopped and self._epochs <= ending.epochs) or at.epoch >= self._epochs:
+            self._say_finished()
+        else:
+            is_same = not at.stopped and ending.optimizer() is self._model.optimizer
+            state, at.stopped = None, False
+            if is_same and (path := self._manager.latest):
+                with as_stock_errors():
+                    state = SavedState(open_bundle(path, settings_of(config.options)))
+                state.restore_built_in([c for c in loop.callbacks if not is_a(c, "SwapEMAWeights")])
+            if ending.input.steps_per_epoch and ending.input == loop.input():
+                loop.seek(at, config.replay_input, self._position(state))
+                return
+        at.forget_input()
+        if at.stopped or at.epoch >= self._epochs:
+            self.is_idle = self.has_returned_weights = True
+            loop.skip([], self._epochs, draw=False)
+        else:
+            loop.seek(at, replay_input=False)
+
+    def _resume(self) -> None:
+        loop, config = self._loop, self._config
+        with as_stock_errors():
+            state = GraphState(self._checkpoint, config.options, read=self._restore)
+            path = self._manager.restore(state)
+        if path is None:
+            return
+        saved, at = self._saved, self.progress
+        del self._saved  # It holds arrays, which only a resume within an epoch needs any longer.
+        if self._passed is not None:
+            config.say(f"This fit is done: {printable(path)} is from a later one.")
+            self.is_idle = self.has_returned_weights = True
+            draw = config.replay_input and not config.save_iterator
+            loop.skip(self._passed.history, self._epochs, draw)
+            return
+        saved.restore_built_in(loop.callbacks)
+        saved.restore_own(loop.callbacks)
+        if self.is_idle:
+            self._say_finished()
+            self.has_returned_weights = saved.has_returned_weights
+            loop.skip(at.history, self._epochs, draw=False)
+            return
+        if at.stopped:
+            at.stopped = False
+            for stopper in (c for c in loop.callbacks if is_a(c, "EarlyStopping")):
+                stopper.wait = stopper.stopped_epoch = 0
+        if at.calls:
+            optimizers = getattr(self._model.optimizer, "optimizers", [self._model.optimizer])
+            rates: list[Any] = [getattr(each, "learning_rate", None) for each in optimizers]
+            self._mid_epoch = saved, [(r, r.numpy()) for r in rates if hasattr(r, "assign")]
+        position = self._position(saved)
+        if saved.input and input_changes.differences(saved.input, loop.input()):
+            input_changes.carry_over(at, saved.input, loop.input())
+            position = None
+        config.say(f"Resuming from {printable(path)}: step {at.step}, in epoch {at.epoch + 1}.")
+        loop.seek(at, config.replay_input, position)
+
+    def _position(self, state: SavedState | None) -> bytes | None:
+        return state.position if state and self._config.save_iterator else None
+
+    def _restore(self, path: str) -> None:
+        options, loop = self._config.options, self._loop
+        reader = open_bundle(path, settings_of(options))
+        record = Record.from_json(reader.header.record) if reader.header.record else None
+        if record is not None and not record.finite:
+            raise CorruptCheckpointError(
+                f"Training had blown up by step {record.step}: the weights hold NaN or infinity. "
+                "The learning rate is restored with the weights, so lower it from a callback."
+            )
+        self._saved = saved = SavedState(reader)
+        self.progress = at = saved.progress
+        if not self._is_built:
+            loop.build()
+            self._is_built = True
+        number = len(self.run.fits)
+        self._passed = next((f for f in saved.fits[number:][:1] if f.call == self._call()), None)
+        if self._passed is not None:
+            load_weights(self._model, path, options=options)
+            return
+        approve = functools.partial(_require_same, path=path, strict=options.rules is None)
+        restore_graph(graph_view(self._checkpoint), reader, options, approve=approve)
+        stays_stopped = at.stopped and loop.initial_epoch < at.epoch
+        self.is_idle = stays_stopped or at.epoch >= self._epochs
+        if not self.is_idle:
+            saved.restore_training_weights(self._model, options.in_place)
+
+    def _say_finished(self) -> None:
+        at = self.progress
+        how = "was stopped by a callback" if at.stopped else "has finished"
+        first = f"initial_epoch={at.epoch} and " if at.stopped else ""
+        logging.warning(
+            "fit trains nothing: the run in %s %s after %d epochs. To train on, pass %smore than "
+            "%d epochs. To start afresh, use another folder.",
+            *(printable(self._config.directory), how, at.epoch, first, at.epoch),
+        )
+
+
+def _require_same(status: LoadStatus, path: str, strict: bool) -> None:
+    report = status.expect_partial().report
+    unused = tuple(key for key in report.unused if not key.startswith(TRAINING_STATE))
+    if report.mismatched or (strict and (report.missing or unused)):
+        raise MismatchError(
+            f"The model is not the one in {printable(path)}, and nothing was restored. Use another "
+            f"folder, or pass options with RestoreRules.\n"
+            f"{dataclasses.replace(report, unused=unused)}"
+        )
