@@ -62,9 +62,15 @@ def _verify_run(args: argparse.Namespace) -> bool:
     findings, masks = [], set[str]()
     for run in runs_in(args.path, args.storage_options):
         examined = [_examine(listed.place, args) for listed in run.checkpoints]
-        masks |= (own := _masks(examined))
+        own = _masks(examined) if run.checkpoints[0].record.finite else set()
+        masks |= own
         for found in examined:
-            odd = {key: counts for key, counts in found.not_finite.items() if key not in own}
+            # The callback's state may hold copies of masks, and best values that start infinite.
+            odd = {
+                key: counts
+                for key, counts in found.not_finite.items()
+                if key not in own and (counts["nan"] or not key.startswith(TRAINING_STATE))
+            }
             findings.append(dataclasses.replace(found, not_finite=odd))
     bad = next((found for found in findings if not found.ok), None)
     keys = [*(damage.key for damage in bad.report.damage), *bad.not_finite] if bad else []
@@ -82,9 +88,7 @@ def _verify_run(args: argparse.Namespace) -> bool:
     for found in findings:
         found.show(args.finite and not masks)
     for mask in sorted(masks):
-        print(
-            f"{output.short(mask)} is as infinite in each checkpoint, as a mask is."
-        )
+        print(f"{output.short(mask)} is as infinite in each checkpoint, as a mask is.")
     if bad is None:
         print(f"\nNothing is wrong with {output.count(len(findings), 'checkpoint')}.")
     else:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import keras
 import ml_dtypes
@@ -69,7 +70,8 @@ def test_a_stock_managers_folder_with_no_tensorflow(tmp_path, command):
         import sys
         from checkpoint_io.cli.main import main
         run = sys.argv[1]
-        for words in ["list", run], ["verify", run, "--all"], ["average", run, run + "/a", "--last=2"]:
+        average = ["average", run, run + "/a", "--last=2"]
+        for words in ["list", run], ["verify", run, "--all"], average:
             assert main(words) == 0
         assert "tensorflow" not in sys.modules
     """
@@ -80,7 +82,7 @@ def test_a_stock_managers_folder_with_no_tensorflow(tmp_path, command):
 
 
 def test_a_run_in_an_object_store(moto_store, command):
-    url, options = moto_store.url + "/run", moto_store.options
+    url, options = moto_store.folder + "/run", moto_store.options
     train(url, (2, 1, 3), options=cio.CheckpointOptions(storage_options=options))
     access = "--storage-options", json.dumps(options), "--json"
     assert [c["best"] for c in command("list", url, *access)["checkpoints"]] == [False, True, False]
@@ -161,6 +163,6 @@ def test_what_average_refuses(tmp_path, command):
     assert "positive" in command("average", "--best=0", tmp_path, out, code=2)
     assert "two or more" in command("average", tmp_path, out, code=2)
     assert "--overwrite" in command("average", "--last=2", tmp_path, other, code=2)
-    flip(data_files(str(tmp_path / "ckpt-1"))[0], 4)
+    os.truncate(data_files(str(tmp_path / "ckpt-1"))[0], 4)
     assert "damaged" in command("average", "--last=2", tmp_path, out, code=1)
     assert not list(tmp_path.glob("out*"))

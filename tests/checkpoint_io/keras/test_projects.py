@@ -71,7 +71,11 @@ def test_a_live_model_keeps_what_was_changed_between_fits(library, tmp_path, war
         fit(model, 2, *callbacks)
         model.layers[1].bias.assign([5.0, 5.0])
         model.compile(library.optimizers.SGD(0.001), "mse")
-        return fit(model, 3, *callbacks, **second), fit(model, 2, *callbacks, initial_epoch=1), model
+        return (
+            fit(model, 3, *callbacks, **second),
+            fit(model, 2, *callbacks, initial_epoch=1),
+            model,
+        )
 
     *epochs, model = script(saver(tmp_path))
     assert epochs == [[2], [1]]
@@ -314,13 +318,18 @@ def test_what_counts_as_a_blow_up(dtype):
 
 @pytest.mark.parametrize(
     "odd",
-    [{"fits": [3]}, {"input": {"batch_size": "2"}}, {"own": {"A:1": ["array", "x"]}}, {"drawn": -1}],
+    [
+        {"fits": [3]},
+        {"input": {"batch_size": "2"}},
+        {"own": {"A:1": ["array", "x"]}},
+        {"drawn": -1},
+    ],
     ids=str,
 )
 def test_odd_stored_state_gives_our_error(odd, tmp_path):
     state = {"version": 2, "progress": {}, "callbacks": {}, **odd}
     cio.save(tmp_path / "ckpt-1", {"_TRAINING_STATE": json.dumps(state)})
-    with pytest.raises(cio.CheckpointError, match="training state .* is invalid"):
+    with pytest.raises(cio.CheckpointError, match=r"training state .* is invalid"):
         fit(make(keras), 1, saver(tmp_path))
 
 
