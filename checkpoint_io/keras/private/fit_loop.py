@@ -376,6 +376,12 @@ class _Keras2(FitLoop):
             for _ in progress.finished_epochs():
                 iter(data._dataset)  # Moves a seeded shuffle on.
         behind = (done if fresh_each_epoch else progress.drawn) if replay_input else 0
+        if (found := self.input()).examples and found.batches and self._dataset is None:
+            # Arrays are repeated only for the epochs from `initial_epoch` on.
+            first = next(progress.finished_epochs(), (first_epoch,))[0]
+            behind -= found.batches * min(
+                max(self.initial_epoch - first, 0), behind // found.batches
+            )
 
         def first_call(train: Callable[[Any], Any], iterator: Any) -> Any:
             if not inputs.move_to(iterator, position):

@@ -19,8 +19,7 @@ from tests.support import bits
 
 X = np.random.default_rng(0).normal(size=(16, 2)).astype("f")
 slow = pytest.mark.slow
-both = pytest.mark.parametrize("library", [keras, tf_keras], ids=lambda each: each.__name__)
-both_slow = pytest.mark.parametrize(
+both = pytest.mark.parametrize(
     "library", [keras, pytest.param(tf_keras, marks=slow)], ids=lambda each: each.__name__
 )
 
@@ -45,7 +44,7 @@ def fit(model, epochs, *callbacks, data=None, **more):
 
 
 def weights(model):
-    return {(layer.name, n): bits(w) for layer in model.layers for n, w in enumerate(layer.weights)}
+    return [[bits(weight) for weight in layer.weights] for layer in model.layers]
 
 
 def crash(library, after):
@@ -88,7 +87,7 @@ def test_a_live_model_keeps_what_was_changed_between_fits(library, tmp_path, war
     assert tf.train.latest_checkpoint(tmp_path).endswith("ckpt-16")
 
 
-@both_slow
+@both
 @pytest.mark.parametrize(
     ("second", "stops"),
     [({"initial_epoch": 2}, [11]), pytest.param({}, [3, 6, 2], marks=slow)],
@@ -111,7 +110,7 @@ def test_transfer_learning_stops_in_either_phase(library, second, stops, tmp_pat
     assert script(saver(tmp_path, save_freq=2)) == script()
 
 
-@both_slow
+@both
 def test_the_end_of_a_run_with_the_best_weights(library, tmp_path, warnings_logged):
     def run(epochs, *callbacks, **more):
         rising = library.callbacks.LambdaCallback(on_epoch_end=lambda n, logs: logs.update(s=n))
@@ -149,7 +148,7 @@ def test_the_end_of_a_run_with_averaged_weights(library, swaps, tmp_path):
     assert run(3, saver(tmp_path, monitor="loss")) == run(3)
 
 
-@both_slow
+@both
 def test_other_callbacks_get_their_state_back(library, tmp_path, warnings_logged):
     class Counter(library.callbacks.Callback):
         state = None
@@ -247,14 +246,14 @@ def test_an_input_of_unknown_length_that_has_grown(library, tmp_path):
     assert seen == [*range(1, 13)] * 2
 
 
-@both_slow
+@both
 @pytest.mark.parametrize("change", [None, pytest.param("pipeline", marks=slow)])
 def test_a_stored_position_takes_the_place_of_the_replay(
     library, change, tmp_path, monkeypatch, warnings_logged
 ):
     def run(*callbacks, changed=False):
         model, data = make(library), pairs().shuffle(16, seed=1).repeat().batch(3)
-        fit(model, 4, *callbacks, data=data.skip(0) if changed else data, steps_per_epoch=3)
+        fit(model, 4, *callbacks, data=data.take(99) if changed else data, steps_per_epoch=3)
         return weights(model)
 
     discarded, discard = [], fit_loop._discard
@@ -275,7 +274,7 @@ def test_a_generator_has_no_position_to_store(tmp_path, warnings_logged):
     assert ["a resume replays it" in each for each in warnings_logged()] == [True]
 
 
-@both_slow
+@both
 @pytest.mark.parametrize("live", [False, pytest.param(True, marks=slow)])
 def test_a_blow_up_leaves_the_last_finite_checkpoint(library, live, tmp_path, warnings_logged):
     model = make(library)
