@@ -253,7 +253,13 @@ def test_a_stored_position_takes_the_place_of_the_replay(
 ):
     def run(*callbacks, changed=False):
         model, data = make(library), pairs().shuffle(16, seed=1).repeat().batch(3)
-        fit(model, 4, *callbacks, data=data.take(99) if changed else data, steps_per_epoch=3)
+        fit(
+            model,
+            4,
+            *callbacks,
+            data=data.map(lambda x, y: (x * 1, y)) if changed else data,
+            steps_per_epoch=3,
+        )
         return weights(model)
 
     discarded, discard = [], fit_loop._discard
