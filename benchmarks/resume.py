@@ -18,6 +18,7 @@ from checkpoint_io.keras.fit.blow_ups import Watch
 from checkpoint_io.keras.private.inputs import position_of
 
 EARLY, LATE, EPOCH = 100, 100_000, 100
+LATE_REPLAYED = 10_000  # A replay to LATE would take most of a minute.
 
 
 def endless():
@@ -101,12 +102,13 @@ def share_of_check(root, optimizer):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
-        folders = [folder_at(root, step) for step in (EARLY, LATE)]
-        for stored, repeats in ((True, 3), (False, 1)):
+        first = folder_at(root, EARLY)
+        for stored, step, repeats in ((True, LATE, 3), (False, LATE_REPLAYED, 1)):
+            folders = first, folder_at(root, step)
             runs = [[seconds_to_first_step(f, stored) for f in folders] for _ in range(repeats)]
             early, late = np.median(runs, axis=0)
             print(
-                f"save_iterator={stored}: step {LATE:,} takes {late / early:.1f} times step {EARLY}"
+                f"save_iterator={stored}: step {step:,} takes {late / early:.1f} times step {EARLY}"
             )
         for optimizer in ("sgd", "adam"):
             print(

@@ -100,5 +100,9 @@ def move_to(iterator: Any, position: bytes | None) -> bool:
             return True
         except tf.errors.OpError as error:
             problem = error.message
+            # The attempt has cancelled the iterator.
+            tf.raw_ops.MakeIterator(
+                dataset=iterator._dataset._variant_tensor, iterator=iterator._iterator_resource
+            )
     logging.warning("Replaying the input, since the stored position does not fit it: %s", problem)
     return False

@@ -252,7 +252,8 @@ def test_a_stored_position_takes_the_place_of_the_replay(
     library, change, tmp_path, monkeypatch, warnings_logged
 ):
     def run(*callbacks, changed=False):
-        model, data = make(library), pairs().shuffle(16, seed=1).repeat().batch(3)
+        model, data = make(library), pairs() if change else pairs().shuffle(16, seed=1)
+        data = data.repeat().batch(3)
         fit(
             model,
             4,
