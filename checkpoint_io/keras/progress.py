@@ -25,6 +25,8 @@ class Fit:
 
     call: list[int]  # What tells it from a script's others: epochs and trainable weights.
     history: list[list[int]]  # As in `Progress`.
+    epochs: list[int]  # Those of the `History` that it returned.
+    logs: dict[str, list[float]]  # The numbers in that.
 
 
 @dataclasses.dataclass

@@ -8,6 +8,7 @@ import functools
 import weakref
 from typing import Any
 
+import numpy as np
 from absl import logging
 
 from checkpoint_io.errors import CorruptCheckpointError, MismatchError
@@ -77,7 +78,7 @@ class Start:
     def finish(self) -> None:
         """Notes that the `fit` has ended normally."""
         run, optimizer = self.run, self._model.optimizer
-        run.fits.append(self._passed or Fit(self._call(), copy.deepcopy(self.progress.history)))
+        run.fits.append(self._passed or self._as_fit())
         run.is_unfinished, run.ending = False, None
         if self._passed is None:
             run.ending = Ending(
@@ -88,6 +89,25 @@ class Start:
                 self._trained(),
                 (lambda: None) if optimizer is None else weakref.ref(optimizer),
             )
+
+    def _as_fit(self) -> Fit:
+        epochs, logs = [], {}
+        for history in self._histories():
+            epochs = [int(epoch) for epoch in history.epoch]
+            arrays = {
+                name: np.asarray(v)
+                for name, v in history.history.items()
+                if all(map(np.isscalar, v))
+            }
+            logs = {
+                name: a.astype(float).tolist()
+                for name, a in arrays.items()
+                if a.dtype.kind in "fiu"
+            }
+        return Fit(self._call(), copy.deepcopy(self.progress.history), epochs, logs)
+
+    def _histories(self) -> list[Any]:
+        return [callback for callback in self._loop.callbacks if is_a(callback, "History")]
 
     def _call(self) -> list[int]:
         return [self._epochs, len(self._trained())]
@@ -150,6 +170,9 @@ class Start:
         if self._passed is not None:
             config.say(f"This fit is done: {printable(path)} is from a later one.")
             self.is_idle = self.has_returned_weights = True
+            for history in self._histories():  # The script may take its next epoch from there.
+                history.epoch = list(self._passed.epochs)
+                history.history = copy.deepcopy(self._passed.logs)
             draw = config.replay_input and not config.save_iterator
             loop.skip(self._passed.history, self._epochs, draw)
             return

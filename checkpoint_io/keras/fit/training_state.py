@@ -156,6 +156,8 @@ class SavedState:
             self.fits = [Fit(**fields) for fields in record.get("fits", ())]
             for fit in self.fits:
                 _check_history(fit.history, math.inf)
+                if not all(all(map(_is_number, each)) for each in (fit.epochs, *fit.logs.values())):
+                    raise ValueError("an earlier fit's logs are not numbers")
             self._own = dict(record.get("own", {}))
             for state in self._own.values():
                 callback_states.decode(state, self._values)

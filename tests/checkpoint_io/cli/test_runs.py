@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 
 import keras
 import ml_dtypes
@@ -134,6 +135,19 @@ def test_narrow_floats_are_summed_wide_however_they_are_cut(tmp_path):
     for key, values in mean.items():
         wide = sum(np.asarray(t[key]).astype("c16" if key == "scalar" else "f8") for t in terms)
         np.testing.assert_array_equal(values, (wide / 3).astype(terms[0][key].dtype), strict=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_average_stays_within_the_budget(prefix):
+    script = """
+        import sys, numpy as np, checkpoint_io as cio
+        from tests.measuring import measure
+
+        large = {"w": np.ones((1 << 15, 1024), "f")}
+        paths = [cio.save(f"{sys.argv[1]}-{n}", large, durable=False) for n in range(2)]
+        print(measure(lambda: cio.average(paths * 3, sys.argv[1], memory_budget="16MiB"))[1])
+    """
+    assert float(run_python(script, prefix).stdout) <= 16 + 64
 
 
 def test_keras_weights_are_averaged_through_their_layers(tmp_path):

@@ -98,7 +98,8 @@ def test_transfer_learning_stops_in_either_phase(library, second, stops, tmp_pat
         model, data = make(library), pairs().shuffle(16, seed=1).batch(4)
         model.layers[0].trainable = False
         model.compile(library.optimizers.SGD(0.1, momentum=0.9, use_ema=True), "mse")
-        fit(model, 2, *callbacks, data=data)
+        assert fit(model, 2, *callbacks, data=data) == [0, 1] or len(stops) > 1
+        assert len(model.history.history.get("loss", ())) == len(model.history.epoch)
         model.layers[0].trainable = True
         model.compile(library.optimizers.SGD(0.01, momentum=0.5), "mse")
         fit(model, 2 + second.get("initial_epoch", 0), *callbacks, data=data, **second)
@@ -146,6 +147,21 @@ def test_the_end_of_a_run_with_averaged_weights(library, swaps, tmp_path):
     assert cio.load_weights(served, tmp_path, "best").endswith("ckpt-8")
     assert (weights(served) == returned) == swaps  # The best has the weights that scored.
     assert run(3, saver(tmp_path, monitor="loss")) == run(3)
+
+
+@slow
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=lambda each: each.__name__)
+def test_averaged_weights_under_a_strategy(library, tmp_path, cpus):
+    def run(epochs, *callbacks):
+        with tf.distribute.MirroredStrategy(cpus[:2]).scope():
+            model = make(library, library.optimizers.SGD(0.1, use_ema=True))
+        fit(model, epochs, *callbacks)
+        return weights(model)
+
+    returned = run(1, saver(tmp_path))
+    cio.load_weights(served := make(library, seed=1), tmp_path)
+    assert weights(served) == returned
+    assert run(2, saver(tmp_path)) == run(2)
 
 
 @both
