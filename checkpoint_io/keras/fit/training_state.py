@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -156,7 +157,7 @@ class SavedState:
             self.fits = [Fit(**fields) for fields in record.get("fits", ())]
             for fit in self.fits:
                 _check_history(fit.history, math.inf)
-                if not all(all(map(_is_number, each)) for each in (fit.epochs, *fit.logs.values())):
+                if not all(map(_is_number, itertools.chain(fit.epochs, *fit.logs.values()))):
                     raise ValueError("an earlier fit's logs are not numbers")
             self._own = dict(record.get("own", {}))
             for state in self._own.values():
