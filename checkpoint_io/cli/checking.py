@@ -144,6 +144,6 @@ def run_diff(args: argparse.Namespace) -> bool:
         )
         return not differences
     for difference in differences:
-        print(f"{output.short(difference.key)}: {difference.detail}")
+        print(f"{output.short(difference.name)}: {difference.detail}")
     print(output.count(len(differences), "difference") + "." if differences else "No differences.")
     return not differences

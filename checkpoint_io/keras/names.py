@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from absl import logging
@@ -40,7 +40,7 @@ def stored_labels(reader: BundleReader) -> dict[str, Label]:
     )
 
 
-def labels_of(graph: Any, shapes: Mapping[str, Sequence[int]]) -> dict[str, Label]:
+def labels_of(graph: Any, shapes: Mapping[str, Any]) -> dict[str, Label]:
     """The label of each key that has a name of its own, or leads through an optimizer."""
     nodes = graph.nodes
     optimizers = [number for number, node in enumerate(nodes) if is_optimizer(node)]
@@ -60,13 +60,14 @@ def labels_of(graph: Any, shapes: Mapping[str, Sequence[int]]) -> dict[str, Labe
     paths, state = plain_paths(graph), optimizer_nodes(graph)
     # A model that Keras built while tracing gives many weights one name, such as "model/kernel".
     counts = collections.Counter(name for number, name in named.items() if number not in state)
+    is_noted = any(note_of(nodes[number]) for number in paths if nodes[number].children)
     names = {}
     for number, node in enumerate(nodes):
         if number in state or len(node.attributes) != 1:
             continue
         key, path = node.attributes[0].checkpoint_key, paths.get(number)
         name = named.get(number, "")
-        if counts[name] > 1 and path and not any(note_of(node)):
+        if counts[name] > 1 and path and not is_noted:
             name = _readable(path)
         plain = (
             (path or name or "weights") + _VALUE_SUFFIX if "/_trainable_variables/" in key else ""

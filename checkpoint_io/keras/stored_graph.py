@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from checkpoint_io.bundle import graphs, protos
@@ -53,7 +54,7 @@ def keys_by_node(proto: Any, keys: Iterable[str]) -> dict[int, dict[str, str]]:
 
 
 def is_seed(name: str) -> bool:
-    """Whether a name from `own_state`, or a key made of one, is a seed generator's."""
+    """Whether a place in a layer, or a key made of one, is a seed generator's."""
     return name.rpartition("/")[2].startswith("seed_")
 
 
@@ -62,7 +63,10 @@ TRAINING_STATE = "_TRAINING_STATE"
 
 
 def note_of(node: Any) -> dict[str, Any]:
-    """What we noted of a Keras layer as we saved it: its `name`, and the `paths` inside it."""
+    """What a save noted of a Keras layer: its `name`, and the names (`paths`) of what is in it.
+
+    For an optimizer, `paths` has the node of each slot's weight, by the slot's node.
+    """
     try:
         note = json.loads(protos.Node.FromString(node.SerializeToString()).note or "{}")
         paths = {str(place): str(path) for place, path in note.get("paths", {}).items()}
@@ -89,14 +93,15 @@ def plain_paths(graph: Any) -> dict[int, str]:
     paths, found = {0: ""}, [0]
     for number in found:
         for child in graph.nodes[number].children:
-            if child.node_id not in paths and not _leads_to_optimizer(graph, child):
+            if child.node_id not in paths and not leads_to_optimizer(graph, child):
                 name = child.local_name.removeprefix("/")
                 paths[child.node_id] = f"{paths[number]}/{name}" if number else name
                 found.append(child.node_id)
     return paths
 
 
-def _leads_to_optimizer(graph: Any, child: Any) -> bool:
+def leads_to_optimizer(graph: Any, child: Any) -> bool:
+    """Whether an edge does."""
     return child.local_name == "optimizer" or is_optimizer(graph.nodes[child.node_id])
 
 
@@ -120,10 +125,18 @@ def variables_of(graph: Any, optimizer: int) -> list[int]:
     return [number for number in dict.fromkeys(found) if len(graph.nodes[number].attributes) == 1]
 
 
+def common_start(paths: Iterable[Sequence[str]]) -> list[str]:
+    """The parts that all of some paths begin with."""
+    columns = zip(*paths, strict=False)
+    return [column[0] for column in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
+
+
 def slot_kind(name: str) -> str:
     """The "momentum" of "adam/dense_kernel_momentum", or the "m" of "Adam/m/dense/kernel"."""
     parts = name.partition(":")[0].split("/")
     if len(parts) > 2:
+        if len(parts[0]) == 1:  # tf_keras leaves out its own name when it is built directly.
+            return parts[0]
         return parts[-1] if len(parts[-1]) <= 2 else parts[1]
     return parts[-1].rpartition("_")[2]
 
@@ -133,7 +146,10 @@ def slot_owners(graph: Any, optimizer: int) -> dict[int, int]:
     node = graph.nodes[optimizer]
     if node.slot_variables:
         return {s.slot_variable_node_id: s.original_variable_node_id for s in node.slot_variables}
-    slots = {n: _full_name(graph, n) for n in members_of(graph, optimizer, "_variables").values()}
+    if noted := note_of(node).get("paths"):
+        pairs = ((_node(graph, slot), _node(graph, weight)) for slot, weight in noted.items())
+        return dict(pairs)
+    slots = {n: full_name(graph, n) for n in members_of(graph, optimizer, "_variables").values()}
     trained = members_of(graph, optimizer, "_trainable_variables")
     weights = trained.values() or [n for n in range(len(graph.nodes)) if n not in slots]
     lists = [
@@ -142,7 +158,7 @@ def slot_owners(graph: Any, optimizer: int) -> dict[int, int]:
         if child.local_name not in ("_variables", "_trainable_variables")
     ]
     in_step = {slot: trained[i] for one in lists for i, slot in one.items() if i in trained}
-    return in_step | owners_by_name(slots, [(n, _full_name(graph, n)) for n in weights])
+    return in_step | owners_by_name(slots, [(n, full_name(graph, n)) for n in weights])
 
 
 def owners_by_name(slots: Mapping[int, str], weights: Iterable[tuple[int, str]]) -> dict[int, int]:
@@ -161,5 +177,17 @@ def owners_by_name(slots: Mapping[int, str], weights: Iterable[tuple[int, str]])
     return owners
 
 
-def _full_name(graph: Any, number: int) -> str:
+def full_name(graph: Any, number: int) -> str:
+    """The name that a variable had when it was saved."""
     return next((str(each.full_name) for each in graph.nodes[number].attributes), "")
+
+
+def retired(name: str) -> str:
+    """A name for an edge that TensorFlow must not follow. Its messages still need the edge."""
+    return f"<{name}>"
+
+
+def _node(graph: Any, text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) >= len(graph.nodes):
+        raise CorruptCheckpointError("A note in the object graph names a node that is not there.")
+    return int(text)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import difflib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+
+from absl import logging
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.restore.rules import RestoreRules, warn_of_shadowed
 from checkpoint_io.transfer.targets import Match
 from sharding_policies.dtypes import DType
-from sharding_policies.errors import printable
+from sharding_policies.errors import listing, printable
 from sharding_policies.selectors import warn_unmatched
 from sharding_policies.tensors import TensorInfo
 
@@ -31,12 +33,16 @@ class Matcher:
         self._missing: dict[str, None] = {}
         self._problems: dict[str, tuple[str, Fault]] = {}
         self._comparisons = 0
+        self._skipped: dict[str, str] = {}
+        self._told: set[str] = set()
+        self.skips = rules is not None and rules.skip_mismatch
         self.available = dict(reader.tensors) if rules is None else self._select(rules)
 
     def _select(self, rules: RestoreRules) -> dict[str, StoredTensor]:
         self._reader.attach_names()
         infos = [tensor.info() for tensor in self._reader.tensors.values()]
         warn_unmatched([*(rules._include or ()), *rules._exclude], infos, "restore rule")
+        warn_of_shadowed(rules, (info.key for info in infos))
         available: dict[str, StoredTensor] = {}
         for info in filter(rules._selects, infos):
             key = info.key if info.key == OBJECT_GRAPH_KEY else rules._rename(info.key)
@@ -78,7 +84,10 @@ class Matcher:
             resize = rules.resize if rules else None
             problems.append((_shape_problem(stored, full, resize, has_values), Fault.SHAPE))
         if problems := [(text, fault) for text, fault in problems if text]:
-            self._problems[key] = "; ".join(text for text, _ in problems), problems[0][1]
+            if self.skips and problems[-1][1] is Fault.SHAPE:
+                self._skipped[key] = f"saved with shape {stored.shape}, but has {full}"
+            else:
+                self._problems[key] = "; ".join(text for text, _ in problems), problems[0][1]
             return None
         keeps = rules is not None and rules.resize == "keep"
         self._matches[key] = match = Match(key, stored, dtype, full, keeps)
@@ -98,10 +107,20 @@ class Matcher:
             info = stored.info() if stored else TensorInfo(key, name, known, nbytes=0)
             if not self._rules._selects(info):
                 return
+        if self.skips:
+            self._skipped[key] = ""
+            return
         advice = "RestoreRules(exclude=...) skips it"
         if near := self.near(key):
             advice = f"Did you mean {near}? RestoreRules(rename=...) maps it"
         self._problems[key] = f"not in the checkpoint. {advice}", Fault.MISSING
+
+    def misfit(self, key: str, problem: str) -> None:
+        """Notes a stored tensor that does not fit, which `skip_mismatch` excuses."""
+        if self.skips:
+            self._skipped[key] = problem
+        else:
+            self.refuse(key, f"{problem}. RestoreRules(skip_mismatch=True) leaves it as it is")
 
     def refuse(self, key: str, problem: str) -> None:
         """Notes a mismatch that the caller found."""
@@ -118,20 +137,47 @@ class Matcher:
         names = sorted((stems[stem] for stem in close), key=lambda name: name in self._matches)
         return names[0] if names else None
 
+    @property
+    def has_problems(self) -> bool:
+        """Whether `finish` has anything to say."""
+        return bool(self._problems) or not self._told.issuperset(self._skipped)
+
     def finish(self) -> None:
         """Raises a `MismatchError` that lists every problem since the last call."""
         problems, self._problems = self._problems, {}
         if problems:
             lines = [f"{printable(self._reader.prefix)} does not match what it is restored into:"]
-            lines += [printable(f"  {key}: {text}.") for key, (text, _) in problems.items()]
+            lines += [printable(f"  {self.title(k)}: {text}.") for k, (text, _) in problems.items()]
             raise MismatchError("\n".join(lines), next(iter(problems.values()))[1])
+        if left := [self.name(key) for key in self._skipped if key not in self._told]:
+            self._told.update(self._skipped)
+            logging.warning("skip_mismatch leaves %s as they are.", printable(listing(left, 20)))
 
-    def report(self, also_missing: Iterable[str] = ()) -> RestoreReport:
-        """What has been matched so far."""
+    def name(self, key: str) -> str:
+        """What people call the tensor that a target's key stands for."""
+        self._reader.attach_names()
+        stored = self.available.get(key) or self._reader.tensors.get(key)
+        return (stored and stored.label.name) or key
+
+    def title(self, key: str) -> str:
+        """The name, and the key if that is another."""
+        return key if (name := self.name(key)) == key else f"{name} ({key})"
+
+    def selects(self, info: TensorInfo) -> bool:
+        """Whether the rules ask for a tensor, of the checkpoint or of the model."""
+        return self._rules is None or self._rules._selects(info)
+
+    def report(self, also_missing: Mapping[str, str] | None = None) -> RestoreReport:
+        """What has been matched so far. `also_missing` gives the names of more targets by key."""
+        self._reader.attach_names()
+        also_missing = also_missing or {}
         matches = self._matches.values()
         used = {match.stored.key for match in matches} | {OBJECT_GRAPH_KEY}
         mismatched = {k: text for k, (text, _) in self._problems.items() if k not in self._missing}
+        mismatched |= {key: text for key, text in self._skipped.items() if text}
         used |= {self.available[key].key for key in mismatched if key in self.available}
+        tensors = {**self._reader.tensors, **self.available}
+        names = {**{key: tensor.label.name for key, tensor in tensors.items()}, **also_missing}
         return RestoreReport(
             loaded=tuple(self._matches),
             renamed={m.stored.key: m.key for m in matches if m.stored.key != m.key},
@@ -146,6 +192,7 @@ class Matcher:
             missing=tuple({**self._missing, **dict.fromkeys(also_missing)}),
             unused=tuple(key for key in self._reader.tensors if key not in used),
             mismatched=mismatched,
+            names={key: name for key, name in names.items() if name and name != key},
         )
 
 
@@ -174,9 +221,12 @@ def _shape_problem(
 ) -> str:
     problem = f"saved with shape {stored.shape}, incompatible with the wanted {wanted}"
     if len(wanted) != len(stored.shape) or stored.dtype.name == "variant":
-        return f"{problem}. RestoreRules(exclude=...) skips it"
+        return f"{problem}. RestoreRules(skip_mismatch=True) leaves it as it is"
     if resize is None:
-        return f'{problem}. RestoreRules(resize="zeros" or "keep") fits it'
+        return (
+            f"{problem}. RestoreRules(skip_mismatch=True) leaves it as it is, and "
+            'resize="zeros" or "keep" fits the saved values in'
+        )
     if resize == "keep" and not has_values and any(map(int.__gt__, wanted, stored.shape)):
         return f'{problem}, and there are no present values to keep. Use resize="zeros"'
     return ""

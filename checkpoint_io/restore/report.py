@@ -21,7 +21,8 @@ class RestoreReport:
         resized: The stored and the new shape.
         missing: Targets that get nothing.
         unused: Checkpoint keys that go nowhere.
-        mismatched: Why a target cannot take its values. Only a dry run returns any.
+        mismatched: Why a target cannot take its values. Only in a dry run or `skip_mismatch`.
+        names: The name of each of those keys that has one of its own.
     """
 
     loaded: tuple[str, ...]
@@ -31,18 +32,22 @@ class RestoreReport:
     missing: tuple[str, ...]
     unused: tuple[str, ...]
     mismatched: Mapping[str, str]
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __str__(self) -> str:
+        def title(key: str) -> str:
+            return f"{self.names[key]} ({key})" if key in self.names else key
+
         sections = {
             "renamed": [f"{old} -> {new}" for old, new in self.renamed.items()],
-            "cast": [f"{key}: {old} -> {new}" for key, (old, new) in self.cast.items()],
-            "resized": [f"{key}: {old} -> {new}" for key, (old, new) in self.resized.items()],
-            "missing": list(self.missing),
-            "unused": list(self.unused),
-            "mismatched": [f"{key}: {why}" for key, why in self.mismatched.items()],
+            "cast": [f"{title(key)}: {old} -> {new}" for key, (old, new) in self.cast.items()],
+            "resized": [f"{title(k)}: {old} -> {new}" for k, (old, new) in self.resized.items()],
+            "missing": list(map(title, self.missing)),
+            "unused": list(map(title, self.unused)),
+            "mismatched": [f"{title(key)}: {why}" for key, why in self.mismatched.items()],
         }
         lines = [f"loaded: {len(self.loaded)}"]
-        for title, items in sections.items():
+        for heading, items in sections.items():
             if items:
-                lines += [f"{title}: {len(items)}", *(f"  {printable(item)}" for item in items)]
+                lines += [f"{heading}: {len(items)}", *(f"  {printable(item)}" for item in items)]
         return "\n".join(lines)

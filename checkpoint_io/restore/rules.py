@@ -6,8 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
+from absl import logging
+
 from sharding_policies import dtypes
 from sharding_policies.dtypes import DType
+from sharding_policies.errors import printable
 from sharding_policies.selectors import Selector, SelectorLike, name_of
 from sharding_policies.tensors import TensorInfo
 
@@ -18,7 +21,7 @@ class RestoreRules:
     """Opt-in differences between a checkpoint and what it is restored into.
 
     A selector is a key pattern, a compiled regular expression, or a function of a `TensorInfo`.
-    Selectors see the checkpoint's keys, before any renaming.
+    Selectors see the checkpoint's keys and its weights' names, before any renaming.
 
     Args:
         include: One selector or several. Only what they match is restored.
@@ -30,6 +33,7 @@ class RestoreRules:
             to it. A mapping gives a dtype for each selector. Values convert as in NumPy.
         resize: Allows another shape of the same rank. Elements keep their index, and new ones
             are "zeros" or "keep" their present values.
+        skip_mismatch: Leaves a weight with no partner of its shape as it is, and reports it.
     """
 
     def __init__(
@@ -40,11 +44,12 @@ class RestoreRules:
         rename: Mapping[Any, str] | _Renamer | None = None,
         cast: Any = None,
         resize: Literal["zeros", "keep"] | None = None,
+        skip_mismatch: bool = False,
     ) -> None:
         if resize not in (None, "zeros", "keep"):
             raise ValueError(f'resize must be "zeros" or "keep", but is {resize!r}.')
         self.include, self.exclude, self.rename = include, exclude, rename
-        self.cast, self.resize = cast, resize
+        self.cast, self.resize, self.skip_mismatch = cast, resize, skip_mismatch
         self._include = None if include is None else _selectors(include)
         self._exclude = [] if exclude is None else _selectors(exclude)
         self._rename = _renamer(rename)
@@ -56,7 +61,11 @@ class RestoreRules:
 
     def __repr__(self) -> str:
         given = {name: value for name, value in vars(self).items() if name[0] != "_"}
-        shown = (f"{name}={name_of(value)}" for name, value in given.items() if value is not None)
+        shown = (
+            f"{name}={name_of(value)}"
+            for name, value in given.items()
+            if value is not None and value is not False
+        )
         return f"RestoreRules({', '.join(shown)})"
 
     def _selects(self, tensor: TensorInfo) -> bool:
@@ -65,6 +74,30 @@ class RestoreRules:
 
     def _cast_for(self, tensor: TensorInfo) -> DType | None:
         return next((dtype for test, dtype in self._casts if test(tensor)), None)
+
+
+def warn_of_shadowed(rules: RestoreRules, keys: Iterable[str]) -> None:
+    """Warns of each rename that an earlier one keeps from a key, since only the first applies."""
+    steps = (
+        {old: _renamer({old: new}) for old, new in rules.rename.items()}
+        if isinstance(rules.rename, Mapping)
+        else {}
+    )
+    applied, blocked, lost = set(), dict[str, Any](), set()
+    for key in keys if len(steps) > 1 else ():
+        matching = [old for old, step in steps.items() if step(key) != key]
+        first, result = key if key in steps else next(iter(matching), None), rules._rename(key)
+        applied.add(first)
+        for old in matching:
+            if old != first:
+                blocked.setdefault(old, (first, key))
+                lost.update([old] * (steps[old](result) != result))
+    for old, (first, key) in blocked.items():
+        if old in lost or old not in applied:
+            message = (
+                f"The rename of {old!r} does not apply to {key}, since that of {first!r} does."
+            )
+            logging.warning("%s Give one rename that makes both changes.", printable(message))
 
 
 def require_rules(rules: object) -> RestoreRules | None:

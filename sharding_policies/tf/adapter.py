@@ -52,6 +52,17 @@ def cut_tensors(policy: Planner, shardables: Sequence[Any], device: str = "") ->
 
 def describe(shardable: Any) -> TensorInfo:
     """The metadata of a `ShardableTensor`, whose tensor may be symbolic."""
+    info, owner = _describe(shardable), getattr(shardable, "trackable", None)
+    name = getattr(owner, "path", None) or (owner.name if isinstance(owner, tf.Variable) else "")
+    if not isinstance(name, str) or "/" not in name:
+        return info
+    before, found, _ = info.key.partition("/_trainable_variables/")
+    name = name.removesuffix(":0")
+    plain_key = f"{before.rpartition('/')[0]}/{name}".lstrip("/") if found else ""
+    return with_details(info, name=name, _plain_key=plain_key)
+
+
+def _describe(shardable: Any) -> TensorInfo:
     key, tensor, dtype = shardable.checkpoint_key, shardable.tensor, shardable.dtype.base_dtype
     device = shardable.device.to_string()
     where: dict[str, Any] = {"device": device, "task": task_of(device)}

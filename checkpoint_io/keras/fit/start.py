@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import weakref
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from checkpoint_io.errors import CorruptCheckpointError, MismatchError
+from checkpoint_io.errors import CorruptCheckpointError
 from checkpoint_io.keras.fit import input_changes
 from checkpoint_io.keras.fit.blow_ups import Watch
 from checkpoint_io.keras.fit.config import Config
@@ -20,7 +19,6 @@ from checkpoint_io.keras.fit.training_state import SavedState
 from checkpoint_io.keras.private.callbacks import is_a
 from checkpoint_io.keras.private.fit_loop import FitLoop
 from checkpoint_io.keras.progress import Fit, Progress
-from checkpoint_io.keras.stored_graph import TRAINING_STATE
 from checkpoint_io.keras.weights.loading import load_weights
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.manager import Manager
@@ -28,7 +26,7 @@ from checkpoint_io.manager.records import Record
 from checkpoint_io.tf.checkpoint import Checkpoint
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph.restorer import restore_graph
-from checkpoint_io.tf.graph.status import LoadStatus
+from checkpoint_io.tf.graph.status import require_complete
 from checkpoint_io.tf.options import settings_of
 from checkpoint_io.tf.private.checkpoints import graph_view
 from checkpoint_io.tf.state import GraphState
@@ -220,7 +218,7 @@ class Start:
         if self._passed is not None:
             load_weights(self._model, path, options=options)
             return
-        approve = functools.partial(_require_same, path=path, strict=options.rules is None)
+        approve = functools.partial(require_complete, prefix=path)
         restore_graph(graph_view(self._checkpoint), reader, options, approve=approve)
         stays_stopped = at.stopped and loop.initial_epoch < at.epoch
         self.is_idle = stays_stopped or at.epoch >= self._epochs
@@ -235,15 +233,4 @@ class Start:
             "fit trains nothing: the run in %s %s after %d epochs. To train on, pass %smore than "
             "%d epochs. To start afresh, use another folder.",
             *(printable(self._config.directory), how, at.epoch, first, at.epoch),
-        )
-
-
-def _require_same(status: LoadStatus, path: str, strict: bool) -> None:
-    report = status.expect_partial().report
-    unused = tuple(key for key in report.unused if not key.startswith(TRAINING_STATE))
-    if report.mismatched or (strict and (report.missing or unused)):
-        raise MismatchError(
-            f"The model is not the one in {printable(path)}, and nothing was restored. Use another "
-            f"folder, or pass options with RestoreRules.\n"
-            f"{dataclasses.replace(report, unused=unused)}"
         )

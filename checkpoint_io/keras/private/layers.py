@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -18,14 +19,53 @@ def is_layer(obj: Any) -> bool:
     return isinstance(obj, getattr(sys.modules.get("keras"), "Layer", ()))
 
 
-def own_state(layer: Any, skip: Container[int] = ()) -> Iterator[tuple[str, Any]]:
-    """A name for each variable in a layer, leaving out inner layers with an id in `skip`."""
-    for kind, attribute in _LISTS.items():
-        for number, member in enumerate(getattr(layer, attribute)):
-            yield f"{kind}_{number}", member.state if kind == "seed" else member
-    for number, inner in enumerate(layer._layers):
+def is_any_layer(obj: Any) -> bool:
+    """Whether `obj` is a layer of Keras 3 or of tf_keras."""
+    older = sys.modules.get("tf_keras.src.engine.base_layer")
+    return is_layer(obj) or isinstance(obj, getattr(older, "Layer", ()))
+
+
+def is_step(obj: Any) -> bool:
+    """Whether `obj` is a layer, or another step of a functional model."""
+    return is_any_layer(obj) or isinstance(obj, getattr(sys.modules.get("keras"), "Operation", ()))
+
+
+def has_branches(model: Any) -> bool:
+    """Whether a model is functional with layers side by side, whose order can shift."""
+    depths = getattr(model, "_nodes_by_depth", None) or {}
+    return any(len(nodes) > 1 for nodes in depths.values())
+
+
+def own_variables(layer: Any) -> dict[str, Any]:
+    """The variables that a layer made itself, by their place in it. tf_keras needs no places."""
+    return {
+        f"{kind}_{number}": member.state if kind == "seed" else member
+        for kind, attribute in (_LISTS.items() if is_layer(layer) else ())
+        for number, member in enumerate(getattr(layer, attribute))
+    }
+
+
+def inner_layers(layer: Any) -> dict[str, Any]:
+    """The layers directly inside a Keras 3 layer, by their place in it."""
+    inner = layer._layers if is_layer(layer) else ()
+    return {f"layer_{number}": one for number, one in enumerate(inner)}
+
+
+def layers_within(layer: Any, skip: Container[int], place: str = "") -> Iterator[tuple[str, Any]]:
+    """A layer and those inside it, each with its place, without those whose id is in `skip`."""
+    yield place, layer
+    for name, inner in inner_layers(layer).items():
         if id(inner) not in skip:
-            yield from ((f"layer_{number}/{name}", v) for name, v in own_state(inner, skip))
+            yield from layers_within(inner, skip, f"{place}{name}/")
+
+
+def path_of(variable: Any) -> str:
+    """The name of a variable of any kind, such as "encoder/dense/kernel"."""
+    parts = (
+        getattr(variable, "variables", None) if hasattr(variable, "is_sharded_variable") else None
+    )
+    name = parts[0].name if parts else getattr(variable, "path", None) or variable.name
+    return re.sub(r"(/part_0)?(:0)?$", "", name, count=1)
 
 
 def when_initialized(variable: Any, action: Callable[[], object]) -> None:

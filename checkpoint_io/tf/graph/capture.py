@@ -40,7 +40,9 @@ def items_of(graph: ObjectGraph) -> list[Item]:
     keras_state.add_missed(graph)
     with tf.device(tensors.host_device()):
         encoded = tf.constant(graph.proto.SerializeToString())
-    return [*graph.items, Item(OBJECT_GRAPH_KEY, "", encoded, None)]
+    labels = keras_state.labels_in(graph)
+    items = [i._replace(label=labels[i.key]) if i.key in labels else i for i in graph.items]
+    return [*items, Item(OBJECT_GRAPH_KEY, "", encoded, None)]
 
 
 def detached(items: Sequence[Item]) -> list[Item]:
@@ -103,7 +105,11 @@ def sources_of(items: Sequence[Item], stock_compatible: bool) -> Iterator[Source
             for source in common.get(id(item)) or _item_sources(item, task, stock_compatible)
         ]
         sharding = parts[0].value.sharding if isinstance(parts[0].value, Holding) else None
-        yield from found if sharding is None else block_sources(found, sharding, stock_compatible)
+        for source in (
+            found if sharding is None else block_sources(found, sharding, stock_compatible)
+        ):
+            source.info = parts[0].label.on(source.info)
+            yield source
 
 
 def _common_sources(items: Sequence[Item], task: str) -> dict[int, Sequence[Source]]:

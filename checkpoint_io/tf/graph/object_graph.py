@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from checkpoint_io.bundle.entries import NO_LABEL, Label
 from checkpoint_io.tf.private import holdings, internals
 
 VALUE = "VARIABLE_VALUE"
@@ -21,6 +22,7 @@ class Item(NamedTuple):
     spec: str
     value: Any
     owner: Any
+    label: Label = NO_LABEL
 
 
 @dataclasses.dataclass
@@ -33,6 +35,7 @@ class ObjectGraph:
     items: list[Item] = dataclasses.field(default_factory=list)
     # For each registered saver, the objects that it saves, by path.
     registered: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+    has_names: bool = False  # Whether any variable has a path for a name.
 
 
 def walk(view: Any) -> ObjectGraph:
@@ -54,6 +57,7 @@ def walk(view: Any) -> ObjectGraph:
             name = internals.get_full_name(obj)
             graph.proto.nodes[number].attributes.add(name=VALUE, full_name=name, checkpoint_key=key)
             graph.items.append(Item(key, "", held, obj))
+            graph.has_names = graph.has_names or "/" in name
         elif internals.has_own_values(obj):
             special.append(number)
     ids = internals.ObjectIdentityDictionary()

@@ -6,15 +6,21 @@ finds is gathered first, then checked as a whole, and only then read.
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.keras.private.layers import all_layers, own_state
-from checkpoint_io.keras.stored_graph import KERAS_STATE, keys_by_node
+from checkpoint_io.keras.names import stored_labels
+from checkpoint_io.keras.private.layers import is_any_layer
+from checkpoint_io.keras.stored_graph import (
+    leads_to_optimizer,
+    optimizer_nodes,
+    retired,
+)
 from checkpoint_io.restore.job import fill_new, naming_changes, restore, verifies_first
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
@@ -27,6 +33,8 @@ from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import registered
 from checkpoint_io.tf.graph.by_keys import graph_by_keys
 from checkpoint_io.tf.graph.claims import Claims
+from checkpoint_io.tf.graph.keras_matching import KerasMatcher, follow_renames, is_keras_object
+from checkpoint_io.tf.graph.keras_members import SavedLayers
 from checkpoint_io.tf.graph.object_graph import walk
 from checkpoint_io.tf.graph.status import LoadStatus, warn_of_random_weights
 from checkpoint_io.tf.options import CheckpointOptions
@@ -48,7 +56,7 @@ class GraphLoader:
         self, reader: BundleReader, options: CheckpointOptions, dry_run: bool = False
     ) -> None:
         self.dry_run = dry_run
-        self._reader = reader
+        self.reader = reader
         self._options = options
         self._aliases: Mapping[str, str] = {}
         self._gathering = True
@@ -56,19 +64,36 @@ class GraphLoader:
         self._savers: dict[str, dict[str, Any]] = {}
         self.has_rules = options.rules is not None
         self.matcher = Matcher(reader, options.rules)
-        self.keras_extras: set[int] = set()
+        self._settling = self._weights_only = False
+        self._keras: Callable[[], KerasMatcher] | None = None
+        self.keras: KerasMatcher | None = None
 
-    def gather(self, view: Any, proto: Any = None) -> LoadStatus:
+    def gather(self, view: Any, weights_only: bool = False) -> LoadStatus:
         """Matches objects to values and changes nothing, apart from making optimizer slots."""
-        rules = self._options.rules
-        proto = proto or read_graph(self._reader, internals.TrackableObjectGraph)
-        if proto is None or (rules is not None and rules.rename is not None):
+        reader, rules = self.reader, self._options.rules
+        proto = read_graph(reader, internals.TrackableObjectGraph)
+        new_keys: Mapping[str, str] | None = {}
+        saved = None
+        if proto is not None:
+            by_text = rules is not None and isinstance(rules.rename, Mapping)
+            saved = functools.cache(
+                lambda: SavedLayers(proto, reader, rules._rename if rules and by_text else str)
+            )
+        if proto is not None and rules is not None and rules.rename is not None:
+            new_keys = None
+            if saved is not None and any(map(is_any_layer, walk(view).objects)):
+                saved()
+                new_keys = follow_renames(proto, reader, rules)
+        if proto is None or new_keys is None:
+            saved = None
             proto, self._aliases = graph_by_keys(walk(view), self.matcher)
-        self._proto = proto
-        self._keras_keys = keys_by_node(proto, self.matcher.available)
+        self._proto, self._weights_only = proto, weights_only
+        self.optimizer_nodes = optimizer_nodes(proto) if weights_only else set()
         coordinator = Coordinator(
-            self, proto, self.matcher.available, self._reader.prefix, view, self._options
+            self, proto, self.matcher.available, reader.prefix, view, self._options
         )
+        if saved is not None:
+            self._keras = lambda: KerasMatcher(self, coordinator, saved(), new_keys or {})
         try:
             self._match_objects(coordinator, view)
         except BaseException:
@@ -85,70 +110,78 @@ class GraphLoader:
             if number is not None and number not in coordinator.object_by_proto_id:
                 Position(coordinator, number).restore(obj)
 
-    def layer_state(self, position: Position, layer: Any) -> dict[str, Any]:
-        """Binds the variables that `keras_state` gave edges, and returns those it gave keys."""
-        keys = self._keras_keys.get(position.proto_id, {})
-        nodes: dict[str, int | None] = dict.fromkeys(keys)
-        for child in position.object_proto.children:
-            if child.local_name.startswith(KERAS_STATE):
-                nodes[child.local_name.removeprefix(KERAS_STATE)] = child.node_id
-        variables = dict(own_state(layer)) if nodes else {}
-        found = {}
-        for name, node in nodes.items():
-            key = keys.get(name, layer.name + KERAS_STATE + name)
-            if name not in variables:
-                if not all(inner.built for inner in all_layers(layer)):
-                    problem = f"build {layer.name} before restoring it, or this would stay random"
-                    self.matcher.refuse(key, problem)
-            elif node is None:
-                found[key] = variables[name]
-                self.keras_extras.add(id(variables[name]))
-            elif node not in position.checkpoint.object_by_proto_id:
-                position.create_child_position(node).restore(variables[name])
-        return found
+    def visit(self, number: int, obj: Any) -> None:
+        """Lets the Keras matcher see an object, from the first Keras object on."""
+        if self.keras is None and self._keras is not None and is_keras_object(obj):
+            self.keras = self._keras()
+        if self.keras is not None:
+            self.keras.visit(number, obj)
+        for child in self._proto.nodes[number].children if self._weights_only else ():
+            if leads_to_optimizer(self._proto, child):
+                child.local_name = retired(child.local_name)
+
+    def add_targets(self, targets: Iterable[Target]) -> None:
+        """Has more targets filled along with the next."""
+        self._targets += targets
 
     def load(self) -> None:
         """Checks all that has been gathered, then reads it."""
         targets, savers, self._targets, self._savers = self._targets, self._savers, [], {}
         self._gathering = False
         self.matcher.finish()
-        reader, verify = self._reader, verifies_first(self._reader)
+        reader, verify = self.reader, verifies_first(self.reader)
         registered.require_reachable(savers, reader.prefix)
         with _filling, naming_changes() as changed:
             if savers:
                 (reader.read if verify else reader.check)(self._outside_graph())
             restore(reader, stack_tiny(targets), verify, changed)
         registered.run_restorers(savers, reader.prefix)
+        if self.keras is not None:
+            self.keras.finish()
 
     def _outside_graph(self) -> list[Request]:
         """What registered savers will read."""
         known = {a.checkpoint_key for node in self._proto.nodes for a in node.attributes}
         known.add(OBJECT_GRAPH_KEY)
-        others = (t for key, t in self._reader.tensors.items() if key not in known)
+        others = (t for key, t in self.reader.tensors.items() if key not in known)
         return [Request(tensor.key, piece.box) for tensor in others for piece in tensor.pieces]
 
     def restore(
         self, saveables: Mapping[str, Any], python_states: Sequence[Any], savers: Mapping[str, Any]
     ) -> None:
         """Takes objects that TensorFlow has matched: now, or later as they are created."""
-        if not (saveables or python_states or savers):
-            return
         with as_stock_errors(), tf.device(None):
-            self._refresh()
-            claims = self._claims()
-            for position in python_states:
-                key = position.object_proto.attributes[0].checkpoint_key
-                self._targets += claims.of_python_state(key, position.trackable)
-            for key, claimed in saveables.items():
-                self._targets += claims.of(key, claimed)
-            for name, trackables in savers.items():
-                self._savers.setdefault(name, {}).update(trackables)
-            if not self._gathering:
+            if saveables or python_states or savers:
+                self._refresh()
+                self._claim(saveables, python_states, savers)
+            if self._settling:
+                return
+            self._settling = True
+            try:
+                if self.keras is not None:
+                    self.keras.settle()
+            finally:
+                self._settling = False
+            if not self._gathering and (self._targets or self._savers or self.matcher.has_problems):
                 self.load()
 
-    def offers(self, key: str) -> bool:
-        """Whether the rules let a key be restored."""
-        return key in self.matcher.available
+    def _claim(
+        self, saveables: Mapping[str, Any], python_states: Sequence[Any], savers: Mapping[str, Any]
+    ) -> None:
+        claims = self._claims()
+        for position in python_states:
+            key = position.object_proto.attributes[0].checkpoint_key
+            self._targets += claims.of_python_state(key, position.trackable)
+        for key, claimed in saveables.items():
+            self._targets += claims.of(key, claimed)
+        for name, trackables in savers.items():
+            self._savers.setdefault(name, {}).update(trackables)
+
+    def offers(self, key: str, shape: Any) -> bool:
+        """Whether the rules let a key be restored into a shape."""
+        stored, rules = self.matcher.available.get(key), self._options.rules
+        skips = rules is not None and rules.skip_mismatch and rules.resize is None
+        return stored is not None and not (skips and stored.shape != tuple(shape))
 
     def initial_value(self, key: str, spec: str, shape: Any) -> Any:
         """Reads the tensor that a variable is being created from."""
@@ -159,36 +192,38 @@ class GraphLoader:
                 self.matcher.finish()
                 raise AssertionError(f"{key!r} was neither matched nor refused.")
             holding = scratch_holding(*found, tensors.host_device())
-            fill_new(self._reader, [variable_target(holding, *found)])
+            fill_new(self.reader, [variable_target(holding, *found)])
             return holding.read()
 
     def _claims(self) -> Claims:
-        servers_read = servers_do_io(self._reader.location, self._options)
+        servers_read = servers_do_io(self.reader.location, self._options)
         return Claims(self.matcher, self._aliases, servers_read, self._options.in_place)
 
     def _refresh(self) -> None:
         """Like stock TensorFlow, a deferred restore reads what is at the prefix by then."""
-        if not self._gathering:
+        if not self._gathering and not self._targets:
             background.wait()
-            if not self._reader.is_current():
-                self._reader = BundleReader(self._reader.location, self._reader.settings)
-                self.matcher = Matcher(self._reader, self._options.rules)
+            if not self.reader.is_current():
+                self.reader = BundleReader(
+                    self.reader.location, self.reader.settings, stored_labels
+                )
+                self.matcher = Matcher(self.reader, self._options.rules)
 
 
 def restore_graph(
     view: Any,
     reader: BundleReader,
     options: CheckpointOptions,
-    proto: Any = None,
+    weights_only: bool = False,
     approve: Callable[[LoadStatus], None] | None = None,
 ) -> LoadStatus:
     """Restores all objects that exist, and arranges for the others to be restored when made.
 
-    `proto` replaces the stored object graph. `approve` sees the matches before anything changes.
+    `weights_only` leaves out optimizers. `approve` sees the matches before anything changes.
     """
     loader = GraphLoader(reader, options)
     with tf.device(None):
-        status = loader.gather(view, proto)
+        status = loader.gather(view, weights_only)
         try:
             if approve is not None:
                 approve(status)
@@ -196,8 +231,7 @@ def restore_graph(
         except BaseException:
             coordinator_of(status).withdraw()
             raise
-    if options.rules is None:
-        warn_of_random_weights(status)
+    warn_of_random_weights(status)
     return status
 
 

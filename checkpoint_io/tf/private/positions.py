@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from checkpoint_io.bundle.entries import StoredTensor
-from checkpoint_io.keras.private.layers import is_layer, is_uninitialized, when_initialized
+from checkpoint_io.keras.private.layers import is_uninitialized, when_initialized
 from checkpoint_io.tf.graph.object_graph import VALUE
 from checkpoint_io.tf.private import holdings, internals
 
@@ -28,11 +28,11 @@ class Loader(Protocol):
     def initial_value(self, key: str, spec: str, shape: Any) -> Any:
         """The tensor that a variable is created from."""
 
-    def layer_state(self, position: Position, layer: Any) -> dict[str, Any]:
-        """The variables that a Keras 3 layer takes besides its children in the graph, by key."""
+    def visit(self, number: int, obj: Any) -> None:
+        """Sees an object that has been paired with a node, before its children are."""
 
-    def offers(self, key: str) -> bool:
-        """Whether the rules let a key be restored."""
+    def offers(self, key: str, shape: Any) -> bool:
+        """Whether the rules let a key be restored into a shape."""
 
 
 class _Metadata:
@@ -66,6 +66,7 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
             prefix_tensor = tf.constant(prefix.encode(errors="surrogateescape"))
         super().__init__(proto, prefix, prefix_tensor, _Metadata(tensors), {}, view, options, None)
         self.loader = loader
+        self.withdrawn = False
         self.slot_shapes: dict[int, Any] = {}  # The shape of each slot's own variable.
 
     def restore_saveables(
@@ -96,7 +97,7 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
 
     def withdraw(self) -> None:
         """Takes back the deferred restores of a checkpoint that turned out to be unusable."""
-        self.expect_partial = True
+        self.expect_partial = self.withdrawn = True
         for obj in list(self.object_by_proto_id.values()):
             waiting = [*obj._deferred_dependencies.values()]
             for by_variable in getattr(obj, "_deferred_slot_restorations", {}).values():
@@ -118,30 +119,12 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
         if len(attributes) == 1 and attributes[0].name == VALUE:
             key = attributes[0].checkpoint_key
             if is_uninitialized(obj):
-                return (), self._keras_claims({key: obj}), (), {}
+                return (), keras_claims(self._checkpoint.loader, {key: obj}), (), {}
             held = holdings.of_trackable(obj)
             if held is not None and not internals.get_registered_saver_name(obj):
                 return (), {key: held}, (), {}
-        ops, saveables, python_states, savers = super().gather_ops_or_named_saveables()
-        if is_layer(obj):
-            state = self._checkpoint.loader.layer_state(self, obj)
-            saveables = {**saveables, **self._keras_claims(state)}
-        return ops, saveables, python_states, savers
-
-    def _keras_claims(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """Claims for the Keras variables that have a buffer. The others follow when they do."""
-        claims = {}
-        for key, variable in variables.items():
-            if is_uninitialized(variable):
-                later = functools.partial(self._restore_late, key, variable)
-                when_initialized(variable, later)
-            else:
-                claims[key] = variable
-        return claims
-
-    def _restore_late(self, key: str, variable: Any) -> None:
-        with tf.init_scope():
-            self._checkpoint.loader.restore(self._keras_claims({key: variable}), (), {})
+        self._checkpoint.loader.visit(self._proto_id, obj)
+        return super().gather_ops_or_named_saveables()
 
     def is_simple_variable(self) -> bool:
         """Whether the variable may be created from the stored value, skipping its initializer."""
@@ -152,7 +135,8 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
             return True
         # Rules need the target's shape and dtype, which only a slot has before it exists.
         key = self.object_proto.attributes[0].checkpoint_key
-        return self._proto_id in self._checkpoint.slot_shapes and loader.offers(key)
+        shape = self._checkpoint.slot_shapes.get(self._proto_id)
+        return shape is not None and loader.offers(key, shape)
 
     def value_shape(self) -> Any:
         like = self._checkpoint.slot_shapes.get(self._proto_id)
@@ -180,6 +164,19 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
             coordinator.slot_shapes[slot_variable_id] = variable.shape
         optimizer = _SlotMaker(optimizer_object)
         return super().create_slot_variable_position(optimizer, variable, slot_variable_id, *args)
+
+
+def keras_claims(loader: Loader, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Claims for the Keras variables that have a buffer. The others follow when they do."""
+
+    def restore_late(key: str, variable: Any) -> None:
+        with tf.init_scope():
+            loader.restore({key: variable}, (), {})
+
+    for key, variable in variables.items():
+        if is_uninitialized(variable):
+            when_initialized(variable, functools.partial(restore_late, key, variable))
+    return {key: variable for key, variable in variables.items() if not is_uninitialized(variable)}
 
 
 class _SlotMaker:

@@ -1,0 +1,132 @@
+"""What Keras layers compute from their weights, and the state that they keep outside weights.
+
+It serves Keras 3 and tf_keras, and imports neither.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle.entries import StoredTensor
+from checkpoint_io.keras.private.layers import is_layer, is_uninitialized
+
+VOCABULARY, IDF, BOUNDARIES = "vocabulary", "idf", "boundaries"
+EXTRAS = (VOCABULARY, IDF, BOUNDARIES)
+
+
+def _is_a(layer: Any, class_name: str) -> bool:
+    return any(k.__name__ == class_name and "keras" in k.__module__ for k in type(layer).__mro__)
+
+
+def is_lookup(layer: Any) -> bool:
+    """Whether a layer has a vocabulary of its own. A `TextVectorization` holds such a layer."""
+    return _is_a(layer, "IndexLookup")
+
+
+def can_have_extras(layer: Any) -> bool:
+    """Whether `adapt` gives a layer state that is in none of its variables."""
+    if is_lookup(layer):
+        return not layer._has_input_vocabulary
+    return is_layer(layer) and _is_a(layer, "Discretization") and layer.num_bins is not None
+
+
+def extras_of(layer: Any) -> dict[str, NDArray[Any]]:
+    """That state, by name."""
+    if not can_have_extras(layer):
+        return {}
+    if not is_lookup(layer):
+        known = layer.bin_boundaries is not None
+        return {BOUNDARIES: np.array(layer.bin_boundaries, np.float64)} if known else {}
+    if not layer.lookup_table.size():
+        return {}
+    # Not `get_vocabulary`, which decodes each token and so refuses some.
+    keys, values = (half.numpy() for half in layer.lookup_table.export())
+    tokens, indices = (values, keys) if layer.invert else (keys, values)
+    extras = {VOCABULARY: tokens[np.argsort(indices)]}
+    if layer.output_mode == "tf_idf":
+        extras[IDF] = np.asarray(layer.idf_weights_const)
+    return extras
+
+
+def put_extras(layer: Any, extras: Mapping[str, NDArray[Any]]) -> bool:
+    """The inverse of `extras_of`. Returns whether anything changed."""
+    present = extras_of(layer)
+    if all(name in present and np.array_equal(present[name], extras[name]) for name in extras):
+        return False
+    if BOUNDARIES in extras:
+        layer.bin_boundaries = extras[BOUNDARIES].tolist()
+        return True
+    tf = sys.modules["tensorflow"]
+    layer.lookup_table = layer._lookup_table_from_tokens(tf.constant(extras[VOCABULARY]))
+    layer._record_vocabulary_size()
+    if IDF in extras:
+        layer.idf_weights_const = tf.constant(extras[IDF])
+        if hasattr(layer, "idf_weights") and layer.idf_weights.shape.is_compatible_with(
+            extras[IDF].shape
+        ):
+            layer.idf_weights.assign(extras[IDF])
+        else:
+            layer.idf_weights = tf.Variable(extras[IDF], trainable=False)
+    return True
+
+
+def extras_problem(layer: Any, extras: Mapping[str, StoredTensor]) -> str:
+    """Why a layer cannot take stored extras, or "" if it can."""
+    if any(len(stored.shape) != 1 for stored in extras.values()):
+        return "it is not a vector"
+    if is_lookup(layer) != (VOCABULARY in extras):
+        return f"{layer.name} is another kind of layer"
+    if not is_lookup(layer):
+        count = extras[BOUNDARIES].shape[0] + 1 if BOUNDARIES in extras else 0
+        return "" if count == layer.num_bins else f"it has {count} bins, not {layer.num_bins}"
+    tokens = extras[VOCABULARY]
+    size = tokens.shape[0] + layer._token_start_index()
+    if (tokens.dtype.name == "string") != ("string" in str(layer.vocabulary_dtype)):
+        return f"it holds {tokens.dtype.name} tokens, which {layer.name} does not take"
+    if layer.max_tokens is not None and size > layer.max_tokens:
+        return f"it has {size:,} tokens, and {layer.name} has max_tokens={layer.max_tokens}"
+    return ""
+
+
+def refresh(layer: Any) -> bool:
+    """Recomputes what a layer derives from its variables. Returns whether anything changed."""
+    before = _derived(layer)
+    if before is None or not layer.built or any(map(is_uninitialized, layer.weights)):
+        return False
+    if is_lookup(layer):
+        layer.idf_weights_const = layer.idf_weights.value()
+    else:
+        layer.finalize_state()
+    return before != _derived(layer) or not before
+
+
+def _derived(layer: Any) -> list[bytes] | None:
+    """What a layer has derived, as far as that is known. None if it derives nothing."""
+    if _is_a(layer, "Normalization"):
+        names = ["mean", "variance"]
+    elif is_lookup(layer) or _is_a(layer, "TextVectorization"):
+        # For these, `finalize_state` would begin a new vocabulary.
+        has_idf = hasattr(layer, "idf_weights") and is_lookup(layer)
+        return [np.asarray(getattr(layer, "idf_weights_const", 0)).tobytes()] if has_idf else None
+    elif is_layer(layer) or type(layer).finalize_state.__qualname__ == "Layer.finalize_state":
+        return None
+    elif _is_a(layer, "Discretization"):
+        if not hasattr(layer, "summary") or not np.asarray(layer.summary).size:
+            return None
+        names = ["bin_boundaries"]
+    else:
+        return []  # tf_keras's own loaders call this method of any layer.
+    values = [getattr(layer, name, None) for name in names]
+    return [np.asarray(v).tobytes() if hasattr(v, "numpy") else repr(v).encode() for v in values]
+
+
+def retrace(model: Any) -> None:
+    """Replaces a model's traced functions, which hold derived state as constants."""
+    for name in ("train", "test", "predict"):
+        if getattr(model, f"{name}_function", None) is not None:
+            getattr(model, f"make_{name}_function")(force=True)

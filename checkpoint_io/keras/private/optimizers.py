@@ -1,0 +1,67 @@
+"""The insides of Keras 3's optimizers and tf_keras's newer ones, which list slots by position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from checkpoint_io.keras.private.layers import path_of
+from checkpoint_io.keras.stored_graph import owners_by_name
+
+
+def has_listed_slots(obj: Any) -> bool:
+    """Whether `obj` is such an optimizer."""
+    marks = ("_variables", "apply_gradients", "build")
+    return all(hasattr(type(obj), m) or m in getattr(obj, "__dict__", ()) for m in marks)
+
+
+def is_built(optimizer: Any) -> bool:
+    """Whether it has made its slots."""
+    return bool(getattr(optimizer, "built", False) or getattr(optimizer, "_built", False))
+
+
+def after_build(optimizer: Any, action: Callable[[], object]) -> None:
+    """Runs `action` once an optimizer has made its slots."""
+    state, build = vars(optimizer), optimizer.build
+
+    def build_then_act(*args: Any, **kwargs: Any) -> Any:
+        state.pop("build", None)
+        result = build(*args, **kwargs)
+        action()
+        return result
+
+    state["build"] = build_then_act
+
+
+def variables_in(optimizer: Any) -> list[Any]:
+    """Its slots and counters."""
+    return list(optimizer._variables)
+
+
+def trained_by(optimizer: Any) -> list[Any]:
+    """The weights that a Keras 3 optimizer was built for."""
+    return list(getattr(optimizer, "_trainable_variables", None) or ())
+
+
+def owners_in(optimizer: Any, objects: Iterable[Any]) -> dict[int, Any]:
+    """The weight of each slot, by the slot's id. tf_keras's weights are found among `objects`."""
+    trained = dict(enumerate(trained_by(optimizer)))
+    count = len(trained)
+    if places := getattr(optimizer, "_index_dict", None):
+        count = len(places)
+        for whole in objects:
+            for part in whole.variables if hasattr(whole, "is_sharded_variable") else [whole]:
+                if (key := getattr(part, "_unique_id", None)) in places:
+                    trained[places[key]] = whole
+    owners = {}
+    for name, slots in vars(optimizer).items():
+        is_list = isinstance(slots, list) and len(slots) == count
+        if is_list and name not in ("_variables", "_trainable_variables") and "_self_" not in name:
+            for place, slot in enumerate(slots):
+                whole = slot._sharded_container() if hasattr(slot, "_sharded_container") else slot
+                if place in trained:
+                    owners[id(whole)] = trained[place]
+    slots = {id(slot): path_of(slot) for slot in optimizer._variables}
+    named = owners_by_name(slots, {(id(w), path_of(w)) for w in trained.values()})
+    weights = {id(weight): weight for weight in trained.values()}
+    return {slot: weights[weight] for slot, weight in named.items()} | owners

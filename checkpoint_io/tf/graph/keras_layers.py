@@ -1,0 +1,230 @@
+"""Gives each Keras weight the value of its own layer.
+
+TensorFlow follows edges by name, and Keras names some of them by position. As TensorFlow reaches
+each such list, its edges are renamed to lead to the layers that they now belong to.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from absl import logging
+
+from checkpoint_io.keras.alignment import Aligner
+from checkpoint_io.keras.private.derived import EXTRAS, can_have_extras
+from checkpoint_io.keras.private.layers import (
+    all_layers,
+    has_branches,
+    inner_layers,
+    is_any_layer,
+    is_layer,
+    is_step,
+    own_variables,
+)
+from checkpoint_io.keras.stored_graph import is_seed, note_of, retired
+from checkpoint_io.tf.graph.keras_binding import Binder
+from checkpoint_io.tf.graph.keras_members import Outline, SavedLayers, outline_of, reach
+from checkpoint_io.tf.private import internals
+from sharding_policies.errors import listing, printable
+
+_NUMBERED = re.compile(r"(layer-|layer_with_weights-|)([0-9]{1,9})")
+
+
+class LayerMatcher:
+    """The layers of one restore."""
+
+    def __init__(self, graph: Any, saved: SavedLayers, binder: Binder) -> None:
+        self._graph, self._saved, self._binder = graph, saved, binder
+        self._waiting: list[tuple[int, Any]] = []
+        self._branching: set[int] = set()
+        self._kinds: set[str] = set()
+        self.layers: list[weakref.ref[Any]] = []  # All that have been paired.
+
+    def visit(self, number: int, obj: Any) -> None:
+        """Takes an object that TensorFlow has just paired with a node, before it goes on."""
+        if is_any_layer(obj):
+            self._waiting.append((number, obj))
+            branching = has_branches(obj)
+            for child in self._graph.nodes[number].children if branching else ():
+                self._branching.add(child.node_id)
+            if not is_layer(obj):
+                children = internals.children_of(obj)
+                layers = {name: c for name, c in children.items() if _NUMBERED.fullmatch(name)}
+                self._renumber(number, layers, branching)
+        elif (
+            isinstance(obj, list | tuple)
+            and any(map(is_any_layer, obj))
+            and all(is_step(item) or not isinstance(item, internals.Trackable) for item in obj)
+        ):
+            layers = {str(at): item for at, item in enumerate(obj) if is_any_layer(item)}
+            self._renumber(number, layers, number in self._branching)
+
+    def _renumber(self, number: int, layers: Mapping[str, Any], branching: bool) -> None:
+        node = self._graph.nodes[number]
+        edges = [child for child in node.children if _NUMBERED.fullmatch(child.local_name)]
+        edges.sort(key=lambda child: _position(child.local_name))
+        names = sorted(layers, key=_position)
+        # tf_keras has a second edge to each layer with weights.
+        saved = _first_names((child.node_id, child.local_name) for child in edges)
+        present = _first_names((id(layers[name]), name) for name in names)
+        if not saved or not present:
+            return
+        outlines = {name: self._saved.of_node(n) for n, name in saved.items()}
+        pairs = self._pair(outlines, {name: layers[name] for name in present.values()}, branching)
+        if pairs is None:
+            return
+        targets = {child.local_name: child.node_id for child in edges}
+        for child in edges:
+            child.local_name = retired(child.local_name)
+        for name in names:
+            if (partner := pairs.get(present[id(layers[name])])) is not None:
+                node.children.add(local_name=name, node_id=targets[partner])
+
+    def _pair(
+        self,
+        saved: Mapping[str, Outline],
+        layers: Mapping[str, Any],
+        branching: bool,
+        skip: Container[int] = (),
+    ) -> dict[str, str] | None:
+        """The saved place for each present one. None leaves unbuilt layers by position."""
+        present = {place: outline_of(layer, skip) for place, layer in layers.items()}
+        for layer in layers.values():
+            self._kinds.update(type(inner).__name__ for inner in all_layers(layer))
+        old, new = ([p for p, o in side.items() if o.member.shapes] for side in (saved, present))
+        unbuilt = [layer for layer in layers.values() if not _is_built(layer)]
+        if unbuilt and len(new) <= len(old) and self._differ(saved, old, present, new):
+            if list(saved) == list(present):
+                return None
+            if len(new) < len(old):
+                self._refuse_unbuilt(unbuilt[0])
+                return {}
+        aligner = self._align(saved, old, present, new, branching)
+        if aligner.ambiguous:  # The rules may leave out the very layers that came or went.
+            old, new = (
+                [
+                    p
+                    for p in places
+                    if not side[p].infos or any(map(self._binder.selects, side[p].infos))
+                ]
+                for side, places in ((saved, old), (present, new))
+            )
+            aligner = self._align(saved, old, present, new, branching)
+        if aligner.ambiguous:
+            names = listing([layers[new[at]].name for at in sorted(aligner.ambiguous)])
+            self._binder.refuse(
+                names,
+                "ambiguous, since other layers have the same shapes and layers have come, gone or "
+                "moved. Give a new layer a name, or leave out an old or new one with "
+                "RestoreRules(exclude=...)",
+            )
+        for at in aligner.renamed():
+            was, now = aligner.saved[aligner.pairs[at]].name, aligner.present[at].name
+            if self._binder.skips:
+                del aligner.pairs[at]
+            else:
+                message = f"The layer {now} takes the values of {was}, which was in its place."
+                logging.warning("%s", printable(message))
+        pairs = {new[at]: old[other] for at, other in aligner.pairs.items()}
+        # Seeds are no weights, so their layers pair as well as they can and never refuse.
+        old, new = (
+            [p for p, o in side.items() if o.has_seeds and not o.member.shapes]
+            for side in (saved, present)
+        )
+        named = {
+            new[a]: old[b]
+            for a, b in self._align(saved, old, present, new, branching).pairs.items()
+        }
+        rest = [place for place in old if place not in named.values()]
+        return pairs | named | dict(zip((p for p in new if p not in named), rest, strict=False))
+
+    @staticmethod
+    def _differ(
+        saved: Mapping[str, Outline], old: list[str], present: Mapping[str, Outline], new: list[str]
+    ) -> bool:
+        return [saved[p].member.shapes for p in old] != [present[p].member.shapes for p in new]
+
+    def _align(
+        self,
+        saved: Mapping[str, Outline],
+        old: list[str],
+        present: Mapping[str, Outline],
+        new: list[str],
+        branching: bool,
+    ) -> Aligner:
+        members = [saved[place].member for place in old], [present[place].member for place in new]
+        return Aligner(*members, self._kinds, branching, same_places=old == new)
+
+    def _refuse_unbuilt(self, layer: Any) -> None:
+        problem = f"build {layer.name} before restoring it, or this would stay random"
+        self._binder.refuse(layer.name, problem)
+
+    def settle(self) -> None:
+        """Pairs what is outside TensorFlow's graph, once TensorFlow has paired what is inside."""
+        waiting, self._waiting = self._waiting, []
+        in_graph: set[int] = set()
+        for _, layer in waiting:
+            if id(layer) not in in_graph:
+                in_graph.update(map(id, reach(layer, in_graph, hidden=False)))
+        in_graph |= self._binder.bound()
+        for number, layer in waiting:
+            names = note_of(self._graph.nodes[number]).get("paths", {})
+            self._fill(layer, self._saved.places(number), names, "", in_graph)
+
+    def _fill(
+        self,
+        layer: Any,
+        places: Mapping[str, int | str],
+        names: Mapping[str, str],
+        stem: str,
+        skip: set[int],
+    ) -> None:
+        self.layers.append(weakref.ref(layer))
+        variables, inner, extras = own_variables(layer), dict[str, dict[str, int | str]](), {}
+        for place, ref in places.items():
+            head, slash, rest = place.partition("/")
+            if slash:
+                inner.setdefault(head, {})[rest] = ref
+            elif place in EXTRAS and isinstance(ref, str):
+                extras[place] = ref
+            elif place in variables:
+                self._binder.bind(ref, variables[place])
+            elif not layer.built and not is_seed(place):
+                self._refuse_unbuilt(layer)
+        if can_have_extras(layer):
+            self._binder.bind_extras(layer, extras)
+        hidden = {place: one for place, one in inner_layers(layer).items() if id(one) not in skip}
+        # A layer that two others share is filled under the first.
+        saved = {
+            place: self._saved.of_state(names.get(f"{stem}{place}/", ""), inner[place].values())
+            for place in sorted(inner, key=lambda place: (len(place), place))
+            if not all(map(self._binder.is_taken, inner[place].values()))
+        }
+        if not saved:
+            return
+        if not hidden and not layer.built:
+            self._refuse_unbuilt(layer)
+        pairs = self._pair(saved, hidden, has_branches(layer), skip)
+        if pairs is None:
+            pairs = {place: place for place in saved}
+        for place, partner in pairs.items():
+            skip.add(id(hidden[place]))
+            self._fill(hidden[place], inner[partner], names, f"{stem}{partner}/", skip)
+
+
+def _position(name: str) -> tuple[bool, int]:
+    return name.startswith("layer_with_weights-"), int(name.rpartition("-")[2])
+
+
+def _first_names(edges: Iterable[tuple[int, str]]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for target, name in edges:
+        names.setdefault(target, name)
+    return names
+
+
+def _is_built(layer: Any) -> bool:
+    return all(inner.built for inner in all_layers(layer))
