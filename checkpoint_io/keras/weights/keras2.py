@@ -1,7 +1,8 @@
-"""Imports a Keras 2 (tf_keras) checkpoint into the equivalent Keras 3 model."""
+"""Imports what Keras 2 (tf_keras) saved into the equivalent Keras 3 model."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,16 +10,19 @@ from typing import Any
 import keras
 
 from checkpoint_io.bundle import graphs
+from checkpoint_io.convert import keras_files
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.private.layers import all_layers, is_keras_variable, own_weights
+from checkpoint_io.keras.private.layers import is_keras_variable, own_weights
 from checkpoint_io.keras.stored_graph import is_optimizer
+from checkpoint_io.keras.weights import from_h5, keras2_h5, keras2_lookups
+from checkpoint_io.keras.weights.assigning import Pairs, assign
 from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.report import RestoreReport
 from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.storage import PathLike
 from checkpoint_io.tf.errors import as_stock_errors
-from checkpoint_io.tf.graph.restorer import restore_variables
 from checkpoint_io.tf.options import own_copy, settings_of
 from sharding_policies.errors import listing, printable
 
@@ -34,41 +38,64 @@ _RENAMED = {"depthwise_kernel": "kernel"}
 def import_keras2_weights(
     model: Any, path: PathLike, *, root: str | None = None, options: Any = None
 ) -> RestoreReport:
-    """Loads weights that Keras 2 saved in TensorFlow's format into a built Keras 3 model.
+    """Loads weights that Keras 2 saved into a built Keras 3 model.
 
     Layers are paired by their order among those with weights, and inside them by attribute name.
     Unless every weight on both sides finds a partner of its shape, nothing is changed.
 
     Args:
         model: The Keras 3 model.
-        path: A prefix from `save_weights` or `tf.train.Checkpoint`, or a SavedModel's folder.
+        path: A prefix from `save_weights` or `tf.train.Checkpoint`, its folder, a SavedModel's
+            folder, or an `.h5`, `.weights.h5` or `.keras` file.
         root: The model's path in the checkpoint, such as "generator". It is needed only if the
             checkpoint holds several.
-        options: `CheckpointOptions`, for the memory budget and storage.
+        options: `CheckpointOptions`, for the memory budget, storage, and rules other than
+            `rename` and `cast`.
     """
     if not isinstance(model, keras.Layer) or not model.built:
         raise ValueError(
             "Pass a Keras 3 model that is built: call it on a batch, or give it an Input."
         )
-    own = own_copy(options)
+    own, text = own_copy(options), os.fsdecode(path)
+    given = own.rules or RestoreRules()
+    rules = RestoreRules(
+        include=given._include,
+        exclude=given._exclude,
+        cast=True,  # Keras 3 keeps a few counters in narrower types.
+        resize=given.resize,
+        skip_mismatch=given.skip_mismatch,
+    )
     with as_stock_errors():
-        reader = open_bundle(path, settings_of(own))
-        graph = read_graph(reader)
-        if graph is None:
-            raise MismatchError(
-                f"{printable(reader.prefix)} is name-based, so Keras 2 did not save it."
-            )
-        pairing = _Pairing(graph)
-        pairing.pair_model(model, root)
-        if pairing.problems:
-            lines = "".join(f"\n  {printable(problem)}" for problem in pairing.problems)
-            raise MismatchError(f"{printable(reader.prefix)} does not fit {model.name}:{lines}")
-        # Keras 3 keeps a few counters in narrower types.
-        report = restore_variables(reader, pairing.variables, RestoreRules(cast=True), own.in_place)
-    for layer in all_layers(model):
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()
-    return report
+        if not keras_files.is_keras_file(text):
+            reader = open_bundle(path, settings_of(own))
+            return assign(model, reader, _pair_checkpoint(model, reader, root), rules, own.in_place)
+        if root is not None:
+            raise ValueError(f"{printable(text)} holds one model, so it takes no root.")
+        with keras_files.open_file(text, settings_of(own)) as file:
+            if file.keras2_layers is None:
+                pairs = from_h5.pair_file(model, file, rules)
+            else:
+                pairs = keras2_h5.pair_file(model, file, file.keras2_layers)
+            return assign(model, file, pairs, rules, own.in_place)
+
+
+def _pair_checkpoint(model: Any, reader: BundleReader, root: str | None) -> Pairs:
+    graph = read_graph(reader)
+    if graph is None:
+        raise MismatchError(
+            f"{printable(reader.prefix)} is name-based, so Keras 2 did not save it."
+        )
+    pairing, pairs = _Pairing(graph), Pairs()
+    start = pairing.pair_model(model, root)
+    if pairing.problems:
+        lines = "".join(f"\n  {printable(problem)}" for problem in pairing.problems)
+        raise MismatchError(f"{printable(reader.prefix)} does not fit {model.name}:{lines}")
+    for key, variable in pairing.variables.items():
+        if key not in reader.tensors:
+            raise MismatchError(printable(f"{reader.prefix} lacks {key}, for {variable.path}."))
+        pairs.add(key, variable)
+    keras2_lookups.offer_vocabularies(pairs, model, reader, graph, start)
+    return pairs
 
 
 class _Pairing:
@@ -80,11 +107,12 @@ class _Pairing:
         self.variables: dict[str, Any] = {}
         self.problems: list[str] = []
 
-    def pair_model(self, model: Any, root: str | None) -> None:
+    def pair_model(self, model: Any, root: str | None) -> int:
+        """Returns the model's node."""
         start = self._find_root(model, root)
         self._pair(start, model)
         if self.problems:
-            return
+            return start
         taken = [id(variable) for variable in self.variables.values()]
         if len(set(taken)) < len(taken):
             self.problems.append("the model shares a weight that the checkpoint has twice")
@@ -92,11 +120,13 @@ class _Pairing:
             self.problems.append(f"nothing in the checkpoint is for {listing(missing, 20)}")
         if unused := sorted(self._keys(start) - self.variables.keys()):
             self.problems.append(f"the model has no place for {listing(unused, 20)}")
+        return start
 
     def _follows(self, child: Any) -> bool:
         node = self._graph.nodes[child.node_id]
         is_metric = {"total", "count"} == {edge.local_name for edge in node.children}
-        return not (_NOT_WEIGHTS.fullmatch(child.local_name) or is_optimizer(node) or is_metric)
+        is_other = is_optimizer(node) or is_metric or keras2_lookups.is_lookup(node)
+        return not (_NOT_WEIGHTS.fullmatch(child.local_name) or is_other)
 
     def _keys(self, number: int) -> set[str]:
         nodes = [self._graph.nodes[n] for n in graphs.reachable(self._graph, number, self._follows)]

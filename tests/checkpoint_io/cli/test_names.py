@@ -103,6 +103,9 @@ def test_diff_pairs_a_keras_file_with_a_checkpoint(run):
     found = differences(run, "first.weights.h5", "stock")
     assert found[f"{first.name}/scaled/1"] == "values"
     assert not [name for name in found if "attention" in name]
+    cio.Checkpoint(model=second).write("second")
+    assert differences(run, "second", "first.weights.h5") == {second.by_batch.beta.path: "values"}
+    assert list(differences(run, "first.weights.h5", "second").values()) == ["values"]
 
 
 def test_convert_takes_the_callbacks_checkpoints_and_writes_names(run):
@@ -125,3 +128,13 @@ def test_convert_keeps_apart_tensors_of_one_name(run):
     run("convert", "both", "both.npz", "--names", "--drop-optimizer")
     expected = sorted(bits(w) for w in teacher.weights + student.weights)
     assert sorted(map(bits, np.load("both.npz").values())) == expected
+
+
+def test_convert_leaves_out_a_vocabulary_with_a_warning(run):
+    lookup = keras.layers.StringLookup(name="words")
+    lookup.adapt(["a", "b"])
+    model = keras.Sequential([keras.Input((1,), dtype="string"), lookup])
+    model.add(keras.layers.Embedding(3, 2))
+    cio.Checkpoint(model=model).write("text")
+    assert "warning: Leaving out" in run("convert", "text", "text.safetensors", "--names")
+    assert list(safetensors.numpy.load_file("text.safetensors")) == [model.weights[0].path]

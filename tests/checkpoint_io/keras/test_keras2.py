@@ -53,6 +53,8 @@ def subclassed(k):
         (vision, IMAGES, "save_weights"),
         (vision, IMAGES, "saved_model"),
         (text, TOKENS, "save_weights"),
+        (vision, IMAGES, "whole.h5"),
+        pytest.param(text, TOKENS, "weights.h5", marks=pytest.mark.slow),
         (text, TOKENS, "checkpoint"),
         (subclassed, IMAGES, "checkpoint"),
     ],
@@ -66,7 +68,8 @@ def test_predictions_agree(make, inputs, how, prefix):
     if how == "checkpoint":
         tf.train.Checkpoint(net=old, optimizer=old.optimizer, step=tf.Variable(3)).write(prefix)
     else:
-        (old.save_weights if how == "save_weights" else old.save)(prefix)
+        prefix += f"-{how}"
+        (old.save_weights if "weights" in how else old.save)(prefix)
     report = cio.import_keras2_weights(new, prefix)
     assert len(report.loaded) == len(new.weights)
     np.testing.assert_allclose(new(inputs), old(inputs), rtol=1e-4, atol=1e-5)
@@ -108,3 +111,57 @@ def test_what_is_ambiguous_is_refused(prefix):
         cio.import_keras2_weights(model := dense(keras, 2), prefix)
     cio.import_keras2_weights(model, prefix, root="teacher")
     assert bits(model.weights[0]) == bits(teacher.weights[0])
+
+
+@pytest.mark.parametrize("name", ["", "weights"])
+def test_a_save_weights_folder_stands_for_its_checkpoint(name, tmp_path):
+    old, new = dense(tf_keras, 2), dense(keras, 2)
+    old.save_weights(f"{tmp_path}/saved/{name}")
+    cio.import_keras2_weights(new, (tmp_path / "saved").rename(tmp_path / "moved"))
+    assert bits(new.weights[0]) == bits(old.weights[0])
+
+
+def test_an_h5_is_paired_by_name_whatever_was_frozen(prefix):
+    def make(k, names):
+        inputs, inner = k.Input((3,)), dense(k, 3, 3, 3)
+        heads = {name: k.layers.Dense(2, name=name)(inner(inputs)) for name in names}
+        return k.Model(inputs, [heads[name] for name in names]), inner
+
+    (old, inner), (new, _) = make(tf_keras, ["mean", "scale"]), make(keras, ["scale", "mean"])
+    inner.layers[0].trainable = False
+    old.save_weights(path := f"{prefix}.h5")
+    cio.import_keras2_weights(new, path)
+    x = np.ones((1, 3), "f")
+    np.testing.assert_allclose(new(x), old(x)[::-1], atol=1e-5)
+    with pytest.raises(cio.MismatchError, match="no place for"):
+        cio.import_keras2_weights(dense(keras, 3), path)
+
+
+def wordy(k, texts, mode):
+    words = k.layers.TextVectorization(output_mode=mode)
+    words.adapt(texts)
+    last = k.layers.Embedding(5, 2) if mode == "int" else k.layers.Dense(2)
+    return k.Sequential([k.Input((1,), dtype="string"), words, last])
+
+
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+@pytest.mark.parametrize("how", ["ours", "archive"])
+def test_vocabularies_come_along(how, mode, prefix):
+    old, new = wordy(tf_keras, ["b a a", "c a"], mode), wordy(keras, ["x y z"], mode)
+    if how == "ours":
+        cio.Checkpoint(model=old).write(prefix)
+    else:
+        old.save(prefix := f"{prefix}.keras")
+    cio.import_keras2_weights(new, prefix)
+    x = tf.constant([["a c q"]])
+    np.testing.assert_allclose(new(x), old(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+def test_a_stock_checkpoint_lacks_vocabularies_and_says_so(mode, prefix, warnings_logged):
+    old, new = wordy(tf_keras, ["b a a", "c a"], mode), wordy(keras, ["a a a a c c b"], mode)
+    old.save_weights(prefix)
+    cio.import_keras2_weights(new, prefix)
+    assert "no vocabulary" in warnings_logged()[-1]
+    x = tf.constant([["a c q"]])
+    np.testing.assert_allclose(new(x), old(x), atol=1e-5)
