@@ -22,6 +22,7 @@ lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 
 bench: $(VENV)/.extra-bench
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.compare $(BENCH_FLAGS)
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.incremental
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

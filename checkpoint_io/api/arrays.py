@@ -18,7 +18,7 @@ from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
 from checkpoint_io.save.job import SaveJob, run_save
-from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.storage import PathLike, damage_notes, locate
 from checkpoint_io.transfer.targets import NewArray
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy
 from sharding_policies.base import require_policy
@@ -51,20 +51,25 @@ def save(  # type: ignore[misc]
     enable_async: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    base: PathLike | None = None,
 ) -> str | Future[str]:
     """Saves NumPy, TensorFlow or JAX arrays under their names, and returns the prefix.
 
     Nested mappings give names joined by "/". With `enable_async`, it returns a future as soon as
-    it has a snapshot. The other settings are those of `CheckpointOptions`.
+    it has a snapshot. What has not changed since the checkpoint at the prefix `base` is reused,
+    and not written again. The other settings are those of `CheckpointOptions`.
     """
     policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
     settings = Settings.of(memory_budget, durable, None, progress, storage_options)
     location = locate(prefix, storage_options)
+    earlier = None if base is None else locate(base, storage_options)
 
     def prepare() -> Callable[[], None]:
         sources = frameworks.sources(trees.flatten(arrays), policy.stock_compatible, enable_async)
         layout = lay_out(policy, [source.info for source in sources])
-        return functools.partial(run_save, SaveJob(location, layout, sources, settings))
+        return functools.partial(
+            run_save, SaveJob(location, layout, sources, settings, base=earlier)
+        )
 
     future = background.save(prepare, os.fsdecode(prefix), enable_async)
     return future if future and enable_async else os.fsdecode(prefix)
@@ -97,7 +102,8 @@ def load(
         matches = frameworks.matches(leaves, matcher)
         matcher.finish()
         targets = {key: frameworks.target(match, leaves[key]) for key, match in matches.items()}
-    fill_new(reader, list(targets.values()))
+    with damage_notes.watching(reader.location.storage, reader.prefix):
+        fill_new(reader, list(targets.values()))
     arrays = {key: target.array for key, target in targets.items()}
     return arrays if like is None else trees.nest_like(like, arrays)
 
@@ -125,4 +131,8 @@ def verify(
 ) -> VerifyReport:
     """Checks every checksum and slice cover, and reports all damage and what is still readable."""
     settings = Settings.of(memory_budget, progress=progress)
-    return verify_checkpoint(find_checkpoint(prefix, storage_options), settings)
+    location = find_checkpoint(prefix, storage_options)
+    report = verify_checkpoint(location, settings)
+    if not report.ok:
+        damage_notes.leave(location.storage, location.path)
+    return report

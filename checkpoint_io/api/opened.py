@@ -15,6 +15,7 @@ from checkpoint_io.restore.job import fill_new
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.storage import damage_notes
 from checkpoint_io.transfer.targets import Match, NewArray
 from sharding_policies import mesh
 from sharding_policies.errors import printable
@@ -81,7 +82,8 @@ class CheckpointReader:
         match = self._match(key)
         box, within = _select(index, match.shape)
         target = NewArray(match, box)
-        fill_new(self._bundle, [target])
+        with damage_notes.watching(self._bundle.location.storage, self._bundle.prefix):
+            fill_new(self._bundle, [target])
         part: NDArray[Any] = target.array[within]
         return part if part.size == box.size else part.copy()
 
@@ -104,7 +106,8 @@ def stored_plan(bundle: BundleReader) -> Plan:
     shards = []
     for number in range(max(by_shard, default=0) + 1):
         spans = sorted(by_shard.get(number, ()), key=operator.itemgetter(0, 1))
-        shards.append(Shard("", tuple(span[2] for span in spans), spans[-1][1] if spans else 0))
+        pieces, end = tuple(span[2] for span in spans), spans[-1][1] if spans else 0
+        shards.append(Shard("", pieces, end, bundle.header.is_reused(number)))
     return Plan(printable(bundle.header.policy), tuple(shards))
 
 

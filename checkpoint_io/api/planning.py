@@ -11,27 +11,47 @@ from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.report import RestoreReport
 from checkpoint_io.restore.rules import RestoreRules, require_rules
+from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import PathLike
+from checkpoint_io.save.reuse.increments import preview
+from checkpoint_io.storage import PathLike, locate
 from sharding_policies import Plan, ShardByTaskPolicy, TensorInfo
 from sharding_policies.base import require_policy
 from sharding_policies.tensors import storable
 from sharding_policies.validation import lay_out
 
 
-def plan(what: Any, policy: Any = None) -> Plan:
+def plan(
+    what: Any,
+    policy: Any = None,
+    *,
+    base: PathLike | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Plan:
     """Returns the checked plan that a save would follow, with file sizes, and writes nothing.
 
     Args:
         what: A checkpoint object (as its `write` would save it now), a mapping from names to
             arrays or to anything with a `shape` and a `dtype`, or an iterable of `TensorInfo`.
         policy: The policy; by default one file per task.
+        base: The prefix of a checkpoint to reuse. Finding what has changed reads all the values.
+        storage_options: As in `CheckpointOptions`.
     """
+    settings = Settings.of(storage_options=storage_options)
+    earlier = None if base is None else locate(base, storage_options)
+    if earlier is not None:
+        background.wait()  # It may be writing the base.
     if _is_checkpoint(what):
         from checkpoint_io.tf.graph.dry_runs import plan_graph
 
-        return plan_graph(what, policy)
+        return plan_graph(what, policy, earlier, settings)
     policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
+    if earlier is not None:
+        leaves = trees.flatten(what) if isinstance(what, Mapping) else None
+        if leaves is None or not all(map(_has_values, leaves.values())):
+            raise TypeError("A plan with a base needs the values, to find what has changed.")
+        sources = frameworks.sources(leaves, policy.stock_compatible, snapshot=False)
+        return preview(lay_out(policy, [s.info for s in sources]), sources, earlier, settings)
     infos: list[TensorInfo] = []
     if isinstance(what, Mapping):
         for key, value in trees.flatten(what).items():
@@ -83,11 +103,15 @@ def _is_checkpoint(value: Any) -> bool:
     return tf is not None and isinstance(value, tf.train.Checkpoint)
 
 
+def _has_values(value: Any) -> bool:
+    is_array = hasattr(value, "__array__") or frameworks.is_tensorflow(value)
+    return is_array or not hasattr(value, "shape")
+
+
 def _infos(key: str, value: Any, stock_compatible: bool) -> list[TensorInfo]:
     if isinstance(value, TensorInfo):
         return [value]
-    has_values = hasattr(value, "__array__") or frameworks.is_tensorflow(value)
-    if has_values or not hasattr(value, "shape"):
+    if _has_values(value):
         return [s.info for s in frameworks.sources({key: value}, stock_compatible, snapshot=False)]
     dtype, shape = frameworks.describe(key, value)
     if None in shape:

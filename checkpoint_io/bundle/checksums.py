@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import struct
+from collections.abc import Iterable
 from typing import Any
 
 from fastcrc import crc32
@@ -42,6 +44,19 @@ def join(first: int, second: int, second_bytes: int) -> int:
         a, b, c, d = _block_tables()
         first = a[first & 255] ^ b[first >> 8 & 255] ^ c[first >> 16 & 255] ^ d[first >> 24]
     return (_past_zeros(first, rest) if rest else first) ^ second
+
+
+def chain(parts: Iterable[tuple[int, int, int]], value: int = 0) -> tuple[int, bytes]:
+    """Joins the checksums of adjacent parts of a file, each after its offset and length.
+
+    Also returns the running checksums at the block boundaries between them, as they are stored.
+    """
+    running = []
+    for number, (offset, length, part) in enumerate(parts):
+        if number and not offset % BLOCK_BYTES:
+            running.append(value)
+        value = join(value, part, length)
+    return value, struct.pack(f"<{len(running)}I", *running) if running else b""
 
 
 def _past_zeros(value: int, count: int) -> int:

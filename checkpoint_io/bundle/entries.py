@@ -31,6 +31,7 @@ class StoredPiece:
     # Whole axes to write as (0, -1): for some dtypes stock TensorFlow needs the very same form.
     dashed: frozenset[int] = frozenset()
     has_crc: bool = True  # Not so in the files of other formats.
+    digests: bytes = b""  # Of its part of each block of the file, from an incremental save.
 
 
 class Label(NamedTuple):
@@ -73,6 +74,20 @@ class StoredTensor:
 
 
 @dataclasses.dataclass(frozen=True)
+class Lineage:
+    """What an incremental save leaves for the next one."""
+
+    # A byte for each data file: 0 if this save wrote it, and else which share of it was checked.
+    turns: bytes
+    plans: tuple[bytes, ...]  # Each worker's fingerprint of what the policy was given and planned.
+    note: bytes  # The folder's damage note when the save began.
+
+    def turn(self, shard: int) -> int:
+        """The byte of one data file."""
+        return self.turns[shard] if shard < len(self.turns) else 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Header:
     """The facts about a checkpoint as a whole. All but the first are empty in stock files."""
 
@@ -81,6 +96,11 @@ class Header:
     policy: str = ""
     record: str = ""  # What a checkpoint manager remembers about it.
     metadata: str = ""  # What a file of another format said about itself, as JSON.
+    lineage: Lineage | None = None
+
+    def is_reused(self, shard: int) -> bool:
+        """Whether a data file was taken over from an earlier checkpoint."""
+        return self.lineage is not None and self.lineage.turn(shard) > 0
 
 
 @dataclasses.dataclass(frozen=True)

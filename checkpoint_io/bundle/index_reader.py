@@ -10,7 +10,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from checkpoint_io.bundle import checksums, entries, protos
+from checkpoint_io.bundle import checksums, digests, entries, protos
 from checkpoint_io.bundle.entries import Header, Index, StoredPiece, StoredTensor
 from checkpoint_io.bundle.slice_keys import slice_key
 from checkpoint_io.bundle.table import ReadAt, TableReader
@@ -83,7 +83,11 @@ def _header(items: Iterator[tuple[bytes, bytes]]) -> Header:
         raise UnsupportedError(f"it has more than the limit of {limits.MAX_SHARDS + 1:,} shards")
     extra = header.extra
     policy, record = entries.to_text(extra.policy), entries.to_text(extra.record)
-    return Header(header.num_shards, extra.format, policy, record, entries.to_text(extra.metadata))
+    metadata, lineage = entries.to_text(extra.metadata), None
+    if extra.HasField("lineage"):
+        stored = extra.lineage
+        lineage = entries.Lineage(stored.turns, tuple(stored.plans), stored.note)
+    return Header(header.num_shards, extra.format, policy, record, metadata, lineage)
 
 
 def _tensor(name: bytes, value: bytes, others: dict[bytes, bytes], num_shards: int) -> StoredTensor:
@@ -156,7 +160,9 @@ def _piece(entry: Any, dtype: dtypes.DType, box: Box, num_shards: int) -> Stored
     if not fits:
         raise FormatError(f"has {size:,} bytes for {box.size:,} {dtype.name} elements")
     piece = StoredPiece(box, shard, offset, size, checksums.unmask(entry.crc32c))
-    if entry.HasField("extra") and entry.extra.block_crcs:
+    if not entry.HasField("extra"):
+        return piece
+    if entry.extra.block_crcs:
         step, sums = entry.extra.block_bytes, entry.extra.block_crcs
         if (
             step != checksums.BLOCK_BYTES
@@ -166,6 +172,9 @@ def _piece(entry: Any, dtype: dtypes.DType, box: Box, num_shards: int) -> Stored
         ):
             raise FormatError("has block checksums that do not fit it")
         piece.block_bytes, piece.block_crcs = step, sums
+    piece.digests = entry.extra.digests
+    if piece.digests and len(piece.digests) != digests.SIZE * digests.block_count(piece):
+        raise FormatError("has digests that do not fit it")
     return piece
 
 

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from checkpoint_io.bundle import checksums, protos, table
-from checkpoint_io.bundle.entries import FORMAT_VERSION, StoredPiece, StoredTensor, to_bytes
+from checkpoint_io.bundle.entries import (
+    FORMAT_VERSION,
+    Lineage,
+    StoredPiece,
+    StoredTensor,
+    to_bytes,
+)
 from checkpoint_io.bundle.slice_keys import slice_key
 from checkpoint_io.errors import CheckpointError
 from sharding_policies import limits
@@ -16,7 +23,12 @@ class IndexWriter:
     """An index that lacks only its shard count, which the commit chooses."""
 
     def __init__(
-        self, tensors: Iterable[StoredTensor], policy: str, record: str = "", metadata: str = ""
+        self,
+        tensors: Iterable[StoredTensor],
+        policy: str,
+        record: str = "",
+        metadata: str = "",
+        lineage: Lineage | None = None,
     ) -> None:
         items = sorted(item for tensor in tensors for item in _items(tensor))
         self._blocks = list(table.pack_blocks(items))
@@ -25,6 +37,7 @@ class IndexWriter:
             "policy": policy.encode(errors="backslashreplace"),
             "record": record.encode(),
             "metadata": to_bytes(metadata) or None,
+            "lineage": lineage and dataclasses.asdict(lineage),
         }
 
     def encode(self, num_shards: int) -> bytes:
@@ -79,4 +92,6 @@ def _piece_entry(tensor: StoredTensor, piece: StoredPiece) -> Any:
     entry.crc32c = checksums.mask(piece.crc)
     if piece.block_crcs:
         entry.extra.block_bytes, entry.extra.block_crcs = piece.block_bytes, piece.block_crcs
+    if piece.digests:
+        entry.extra.digests = piece.digests
     return entry

@@ -16,16 +16,19 @@ _MESSAGES = {
     "Extent": {"start": (1, "int64"), "length": (2, "int64")},
     "Slice": {"extent": (1, "*Extent")},
     "Version": {"producer": (1, "int32"), "min_consumer": (2, "int32")},
+    "Lineage": {"turns": (1, "bytes"), "plans": (2, "*bytes"), "note": (3, "bytes")},
     "HeaderExtra": {
         "format": (1, "int32"),
         "policy": (2, "bytes"),
         "record": (3, "bytes"),
         "metadata": (4, "bytes"),
+        "lineage": (5, "Lineage"),
     },
     "EntryExtra": {
         "block_bytes": (1, "int64"),
         "block_crcs": (2, "bytes"),
         "sharding": (3, "bytes"),
+        "digests": (4, "bytes"),
     },
     # Enough of TensorFlow's TrackableObjectGraph to edit one; other fields pass through.
     "Edge": {"node_id": (1, "int32"), "local_name": (2, "string")},

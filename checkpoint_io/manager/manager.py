@@ -16,7 +16,7 @@ from checkpoint_io.manager.catalog import Catalog, View
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.runtime import background
-from checkpoint_io.storage import scheme_of, spelled
+from checkpoint_io.storage import damage_notes, scheme_of, spelled
 from checkpoint_io.storage.base import Folders
 from sharding_policies.errors import printable
 
@@ -52,7 +52,7 @@ class Manager:
         background.wait()
         self.retention = retention
         self.catalog = Catalog(files, folder, name)
-        self._folder, self._directory = folder, directory
+        self._files, self._folder, self._directory = files, folder, directory
         self._damaged: set[str] = set()
         if (view := self.catalog.view).trouble:
             logging.warning(
@@ -151,6 +151,10 @@ class Manager:
                 return path
             logging.warning("SKIPPING THE DAMAGED CHECKPOINT %s: %s", printable(path), failure)
             self._damaged.add(name)
+            # The checkpoint that we go back to may share the file, in a part that it does not read.
+            damage_notes.leave(
+                self._files, name if scheme_of(name) else os.path.join(self._folder, name)
+            )
             failures[name] = f"\n  {failure}"
         if failures or self.catalog.view.trouble:
             causes = "".join(failures.values()) or f" Its state file {self.catalog.view.trouble}."

@@ -10,7 +10,7 @@ import numpy as np
 
 from checkpoint_io.bundle import strings, variants
 from checkpoint_io.restore.stored_source import StoredSource
-from checkpoint_io.runtime.parallel import Bytes
+from checkpoint_io.runtime.parallel import Bytes, Scratch
 from checkpoint_io.transfer.sources import Source
 from sharding_policies import dtypes, geometry
 from sharding_policies.geometry import Box
@@ -29,6 +29,12 @@ class Encoder(abc.ABC):
     @abc.abstractmethod
     def fill(self, out: Bytes, offset: int) -> None:
         """Copies the bytes from `offset` on into `out`. Several threads may call it at once."""
+
+    def peek(self, offset: int, size: int, scratch: Scratch) -> Bytes:
+        """Some of the bytes, copied only if they do not lie in memory in that form."""
+        out = scratch.take(size)
+        self.fill(out, offset)
+        return out
 
 
 def encoder_for(source: Source, box: Box) -> Encoder:
@@ -58,6 +64,11 @@ class _Numbers(Encoder):
         for run in geometry.runs(self._box, first, first + elements.size):
             elements[: run.size].reshape(run.shape)[...] = self._source.read(run)
             elements = elements[run.size :]
+
+    def peek(self, offset: int, size: int, scratch: Scratch) -> Bytes:
+        if self._flat is None:
+            return super().peek(offset, size, scratch)
+        return self._flat[offset : offset + size]
 
 
 class _Variants(Encoder):

@@ -11,15 +11,18 @@ import itertools
 import os
 from collections.abc import Callable, Sequence
 
-from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
+from checkpoint_io.bundle.entries import Lineage, StoredPiece, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
 from checkpoint_io.cluster.team import Message, Team
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
 from checkpoint_io.save import checks, reports
+from checkpoint_io.save.reuse import borrowing
+from checkpoint_io.save.reuse.bases import open_base
+from checkpoint_io.save.reuse.increments import Increment, plan_increment
 from checkpoint_io.save.writer import write_shards
-from checkpoint_io.storage import Location
+from checkpoint_io.storage import Location, damage_notes
 from checkpoint_io.storage.base import Staging
 from checkpoint_io.transfer.sources import Source
 from sharding_policies import limits
@@ -44,6 +47,8 @@ class SaveJob:
     fingerprint: str = ""  # Of the tensors that all workers must have.
     delegate: Delegate | None = None
     metadata: str = ""  # For the header.
+    incremental: bool = False  # Whether to reuse the last checkpoint beside `location`.
+    base: Location | None = None  # The checkpoint to reuse otherwise.
 
     def __post_init__(self) -> None:
         checks.check_prefix(self.location)
@@ -56,30 +61,36 @@ def run_save(job: SaveJob, record: str = "") -> None:
 
     Otherwise it raises, and leaves the prefix as it was.
     """
-    hello = {
-        "name": os.path.basename(job.location.path),
-        "policy": job.layout.policy,
-        "tensors": job.fingerprint,
-        "files": len(_shards(job)),
-    }
     # The others hear of a failure before the files are cleared.
     with (
         contextlib.ExitStack() as closing,
         job.team.telling(),
         explained("save", job.location.path),
     ):
+        hello: Message = {
+            "name": os.path.basename(job.location.path),
+            "policy": job.layout.policy,
+            "tensors": job.fingerprint,
+        }
+        work = Increment(job.layout.shards)
+        if job.incremental or job.base is not None:
+            note = damage_notes.read(job.location.storage, job.location.path)
+            base = open_base(job.location, job.base, job.incremental, note, job.settings)
+            work = plan_increment(job.layout, job.sources, base, job.team, bool(job.delegate))
+            hello |= {"plan": work.fingerprint.hex(), "note": note.hex()}
+        if job.team.leads and not work.file_count:
+            # Even a checkpoint of nothing has a data file, so that tools find one.
+            work = dataclasses.replace(work, written=[[]])
+        hello["files"] = work.file_count
         if job.team.leads:
-            _lead(job, hello, record, closing)
+            _lead(job, work, hello, record, closing)
         else:
-            _follow(job, hello)
+            _follow(job, work, hello)
 
 
-def _shards(job: SaveJob) -> Sequence[Sequence[Cut]]:
-    """Even a checkpoint of nothing has a data file, so that tools find one."""
-    return job.layout.shards or [[]] * job.team.leads
-
-
-def _lead(job: SaveJob, hello: Message, record: str, closing: contextlib.ExitStack) -> None:
+def _lead(
+    job: SaveJob, work: Increment, hello: Message, record: str, closing: contextlib.ExitStack
+) -> None:
     team, location = job.team, job.location
     hellos = team.gather(hello)
     for field, what in _AGREEMENTS.items():
@@ -97,10 +108,12 @@ def _lead(job: SaveJob, hello: Message, record: str, closing: contextlib.ExitSta
     transaction = location.storage.begin(location.path, firsts[-1], job.settings.durable)
     closing.callback(transaction.close)
     team.send({"token": transaction.token, "firsts": firsts})
-    tensors = _write(job, transaction, 0)
+    tensors, turns = _write(job, work, transaction, 0)
     if team.size > 1:
-        tensors = reports.merge(team.gather(reports.encode(tensors)))
-    index = IndexWriter(tensors, job.layout.policy, record, job.metadata)
+        written = team.gather(reports.encode(tensors, turns))
+        tensors = reports.merge(written)
+        turns = [turn for report in written for turn in report["turns"]]
+    index = IndexWriter(tensors, job.layout.policy, record, job.metadata, _lineage(hellos, turns))
     stop_if_cancelled()
     if not team.decide("commit"):
         raise CheckpointError(
@@ -111,7 +124,16 @@ def _lead(job: SaveJob, hello: Message, record: str, closing: contextlib.ExitSta
     team.send({"committed": True})
 
 
-def _follow(job: SaveJob, hello: Message) -> None:
+def _lineage(hellos: Sequence[Message], turns: Sequence[int]) -> Lineage | None:
+    if not any("plan" in hello for hello in hellos):
+        return None
+    plans = tuple(bytes.fromhex(hello.get("plan", "")) for hello in hellos)
+    notes = {bytes.fromhex(hello["note"]) for hello in hellos if "note" in hello}
+    # If a note came while the workers looked, some may have reused the damage that it is about.
+    return Lineage(bytes(turns), plans, notes.pop() if len(notes) == 1 else damage_notes.UNKNOWN)
+
+
+def _follow(job: SaveJob, work: Increment, hello: Message) -> None:
     team, location = job.team, job.location
     team.send(hello)
     start = team.receive()
@@ -125,21 +147,27 @@ def _follow(job: SaveJob, hello: Message) -> None:
             Fault.BAD_PATH,
         ) from None
     try:
-        team.send(reports.encode(_write(job, staging, start["firsts"][team.rank])))
+        team.send(reports.encode(*_write(job, work, staging, start["firsts"][team.rank])))
     except FileNotFoundError:
         team.receive()  # The leader has given up and removed the files; this raises its reason.
         raise
     team.await_commit()
 
 
-def _write(job: SaveJob, staging: Staging, first: int) -> list[StoredTensor]:
+def _write(
+    job: SaveJob, work: Increment, staging: Staging, first: int
+) -> tuple[list[StoredTensor], list[int]]:
+    """Makes this worker's files. Returns what they hold, and each one's turn for the lineage."""
+
     def on_progress(done: int, total: int) -> None:
         job.team.beat()
         if job.settings.progress is not None:
             job.settings.progress(done, total)
 
-    shards = dict(enumerate(_shards(job), start=first))
-    pieces = job.delegate(staging, shards) if job.delegate else []
+    shards, pieces, turns = borrowing.borrow(work, job.sources, staging, first, job.team)
+    pieces += job.delegate(staging, shards) if job.delegate else []
     settings = dataclasses.replace(job.settings, progress=on_progress)
-    pieces += write_shards(job.location.storage, staging, shards, job.sources, settings)
-    return reports.by_tensor(job.layout.tensors, pieces)
+    pieces += write_shards(
+        job.location.storage, staging, shards, job.sources, settings, bool(work.fingerprint)
+    )
+    return reports.by_tensor(job.layout.tensors, pieces), turns

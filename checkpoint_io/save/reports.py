@@ -29,7 +29,7 @@ def by_tensor(
     return list(tensors.values())
 
 
-def encode(tensors: Sequence[StoredTensor]) -> Message:
+def encode(tensors: Sequence[StoredTensor], turns: Sequence[int]) -> Message:
     """What a worker has written, as JSON data."""
     rows = []
     for tensor in tensors:
@@ -44,11 +44,12 @@ def encode(tensors: Sequence[StoredTensor]) -> Message:
                 p.block_bytes,
                 base64.b64encode(p.block_crcs).decode(),
                 sorted(p.dashed),
+                base64.b64encode(p.digests).decode(),
             ]
             for p in tensor.pieces
         ]
         rows.append([tensor.key, tensor.dtype.name, tensor.shape, tensor.sharding, pieces])
-    return {"tensors": rows}
+    return {"tensors": rows, "turns": turns}
 
 
 def merge(reports: Sequence[Message]) -> list[StoredTensor]:
@@ -58,9 +59,10 @@ def merge(reports: Sequence[Message]) -> list[StoredTensor]:
         for key, dtype, shape, sharding, pieces in report["tensors"]:
             if key not in tensors:
                 tensors[key] = StoredTensor(key, dtypes.BY_NAME[dtype], tuple(shape), [], sharding)
-            for start, lengths, *numbers, sums, dashed in pieces:
+            for start, lengths, *numbers, sums, dashed, digests in pieces:
                 piece = StoredPiece(Box(start, lengths), *numbers)
                 piece.block_crcs, piece.dashed = base64.b64decode(sums), frozenset(dashed)
+                piece.digests = base64.b64decode(digests)
                 tensors[key].pieces.append(piece)
     for key, tensor in tensors.items():
         if fault := find_cover_fault(geometry.whole(tensor.shape), [p.box for p in tensor.pieces]):

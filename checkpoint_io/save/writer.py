@@ -8,11 +8,10 @@ import dataclasses
 import itertools
 import math
 import mmap
-import struct
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from checkpoint_io.bundle import checksums
+from checkpoint_io.bundle import checksums, digests
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.runtime.budget import LEAST_HELD, SPARE_BYTES
@@ -44,6 +43,7 @@ class _Entry:
     encoder: Encoder | None = None
     # The offset, length and checksum of each block's share of it, as they come in.
     sums: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
+    digests: list[tuple[int, bytes]] | None = None  # Likewise, if they are wanted.
 
 
 @dataclasses.dataclass(slots=True)
@@ -71,9 +71,13 @@ def write_shards(
     shards: Mapping[int, Sequence[Cut]],
     sources: Mapping[int, Source] | Sequence[Source],
     settings: Settings,
+    with_digests: bool = False,
 ) -> list[tuple[int, StoredPiece]]:
     """Writes the numbered shards. Returns each piece with the position of its source."""
     files = [_arrange(shard, cuts, sources, storage, settings) for shard, cuts in shards.items()]
+    for file in files if with_digests else ():
+        for entry in file.entries:
+            entry.digests = []
     writer = _Writer(staging, sources, files, settings)
     # A source that is not a view makes up to two more copies of a window on its way.
     widest = max((min(file.window, file.size) for file in files), default=0)
@@ -240,6 +244,9 @@ class _Writer:
         low, high = max(stored.offset, start), min(stored.offset + stored.size, start + buffer.size)
         encoder.fill(buffer[low - start : high - start], low - stored.offset)
         # Summing the copy, not the source, keeps the file sound if the source is being changed.
+        if entry.digests is not None:
+            for at, stop in digests.blocks(low, high):
+                entry.digests.append((at, digests.digest(buffer[at - start : stop - start])))
         low = max(low, stored.offset + encoder.head_bytes)
         while low < high:
             stop = min(low - low % BLOCK_BYTES + BLOCK_BYTES, high)
@@ -257,13 +264,10 @@ class _Writer:
 
 def _seal(entry: _Entry, encoder: Encoder) -> None:
     """Joins an entry's checksums once all its bytes are in."""
-    crc, running = encoder.head_crc, []
-    for number, (offset, length, part) in enumerate(sorted(entry.sums)):
-        if number and not offset % BLOCK_BYTES:
-            running.append(crc)
-        crc = checksums.join(crc, part, length)
-    entry.stored.crc = crc
+    entry.stored.crc, running = checksums.chain(sorted(entry.sums), encoder.head_crc)
     if running and not encoder.head_bytes:
-        entry.stored.block_bytes = BLOCK_BYTES
-        entry.stored.block_crcs = struct.pack(f"<{len(running)}I", *running)
+        entry.stored.block_bytes, entry.stored.block_crcs = BLOCK_BYTES, running
+    if entry.digests:
+        entry.stored.digests = b"".join(digest for _, digest in sorted(entry.digests))
+        entry.digests = None
     entry.encoder, entry.sums = None, []

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from checkpoint_io.bundle import entries, index_reader
 from checkpoint_io.errors import FormatError
+from checkpoint_io.runtime.parallel import Bytes, Scratch
 
 # The bytes of the index, for the shard count that the data files' names carry.
 IndexFor = Callable[[int], bytes]
 
 
-class Stamp(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Stamp:
     """A file's size, and a value that changes when the file is replaced."""
 
     size: int
     version: Hashable
+    modified: float = dataclasses.field(default=0, compare=False)  # By the storage's own clock.
 
 
 class ShardFile(abc.ABC):
@@ -47,6 +51,17 @@ class Staging(abc.ABC):
     @abc.abstractmethod
     def create(self, shard: int, size: int) -> ShardFile:
         """Starts one data file."""
+
+    @abc.abstractmethod
+    def borrow(self, shard: int, path: str, size: int) -> OSError | None:
+        """Makes a data file from one in the same storage, without moving its bytes through here.
+
+        The new file outlasts the old. Returns the refusal if there is one, and then makes nothing.
+        """
+
+    @abc.abstractmethod
+    def withdraw(self, shard: int) -> None:
+        """Undoes `borrow`, so that the file can be created instead."""
 
 
 class Transaction(Staging):
@@ -136,6 +151,12 @@ class Storage(Folders):
     @abc.abstractmethod
     def stamp(self, path: str) -> Stamp:
         """Describes a file. Raises `FileNotFoundError` if there is none."""
+
+    def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
+        """Some bytes of a file from the medium itself, where a cache could hide damage."""
+        buffer = scratch.take(size)
+        self.read_into(path, offset, [buffer])
+        return buffer
 
     @abc.abstractmethod
     def begin(self, prefix: str, num_shards: int, durable: bool) -> Transaction:

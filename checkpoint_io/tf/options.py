@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import tensorflow as tf
 from checkpoint_io.cluster.team import DEFAULT_TIMEOUT
 from checkpoint_io.restore.rules import RestoreRules, require_rules
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
+from checkpoint_io.storage import PathLike
 from sharding_policies import ShardByTaskPolicy
 
 _STOCK_FIELDS = tf.train.CheckpointOptions.__slots__
@@ -34,6 +36,10 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
         cluster_timeout: The seconds that a worker or server may go without progress in a save.
         in_place: Whether a restore may fill a variable's own buffer. With False, each variable
             changes in one step, for a process that reads its variables while it restores them.
+        incremental: Whether a save reuses what has not changed since the last checkpoint in its
+            folder whose name differs at most in its number.
+        base: The prefix of a checkpoint to reuse. With `incremental`, it serves only until the
+            folder has such a checkpoint.
     """
 
     def __init__(
@@ -54,6 +60,8 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
         storage_options: Mapping[str, Any] | None = None,
         cluster_timeout: float = DEFAULT_TIMEOUT,
         in_place: bool = True,
+        incremental: bool = False,
+        base: PathLike | None = None,
     ) -> None:
         if policy is None:
             policy = experimental_sharding_callback
@@ -70,6 +78,8 @@ class CheckpointOptions(tf.train.CheckpointOptions):  # type: ignore[misc]
         self.memory_budget = memory_budget
         self.durable = durable
         self.in_place = in_place
+        self.incremental = incremental
+        self.base = None if base is None else os.fsdecode(base)
         self.verify_first = verify_first
         self.rules = require_rules(rules)
         self.progress = progress

@@ -19,7 +19,7 @@ from checkpoint_io.keras.names import stored_labels
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.save.checks import check_prefix
 from checkpoint_io.save.job import SaveJob, run_save
-from checkpoint_io.storage import can_locate, locate
+from checkpoint_io.storage import can_locate, damage_notes, locate
 from checkpoint_io.tf.distribute import cluster, servers
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import capture, registered
@@ -89,8 +89,17 @@ class GraphState:
                 snapshot = capture.take_snapshot(items, options.policy, extra)
                 if servers.servers_do_io(location, options):
                     delegate = servers.ServerWriter(snapshot.sources, settings, timeout)
+            base = None if options.base is None else locate(options.base, options.storage_options)
             return SaveJob(
-                location, snapshot.layout, snapshot.sources, settings, team, fingerprint, delegate
+                location,
+                snapshot.layout,
+                snapshot.sources,
+                settings,
+                team,
+                fingerprint,
+                delegate,
+                incremental=options.incremental,
+                base=base,
             )
 
     def saved(self, prefix: str) -> None:
@@ -106,7 +115,9 @@ class GraphState:
         if not reason:
             reader = _open(prefix, options)
             if reader and (options.rules or OBJECT_GRAPH_KEY in reader.tensors):
-                status = restore_graph(checkpoints.graph_view(self._checkpoint), reader, options)
+                view = checkpoints.graph_view(self._checkpoint)
+                with damage_notes.watching(reader.location.storage, reader.prefix):
+                    status = restore_graph(view, reader, options)
                 internals.async_wait()
                 return status
             reason = "from a name-based checkpoint"
@@ -145,6 +156,8 @@ def for_stock_ops(options: CheckpointOptions, reason: str) -> CheckpointOptions:
     logging.log(
         level, "TensorFlow's own ops run %s: not atomic, and not in the background.", reason
     )
+    if options.incremental or options.base is not None:
+        logging.log_first_n(logging.WARNING, "Saves are written in full %s.", 1, reason)
     if not isinstance(options.policy, ShardingPolicy):
         options.policy = CheckedCallback(options.policy)
     return options

@@ -9,7 +9,13 @@ from absl import logging
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import FormatError
 from checkpoint_io.storage.base import Folders, IndexFor, ShardFile, Staging, Transaction
-from checkpoint_io.storage.local.files import LocalFile, make_folders, sync_folder, write_new
+from checkpoint_io.storage.local.files import (
+    LocalFile,
+    make_folders,
+    sync_file,
+    sync_folder,
+    write_new,
+)
 from checkpoint_io.storage.local.workspace import Workspace
 
 
@@ -22,6 +28,19 @@ class LocalStaging(Staging):
 
     def create(self, shard: int, size: int) -> ShardFile:
         return LocalFile(self._staged(shard), size, self._durable)
+
+    def borrow(self, shard: int, path: str, size: int) -> OSError | None:
+        try:
+            # A link to a symbolic link would last only as long as the file that it points to.
+            os.link(os.path.realpath(path), self._staged(shard))
+        except OSError as refusal:
+            return refusal
+        if self._durable:  # The save that wrote it may not have been.
+            sync_file(self._staged(shard))
+        return None
+
+    def withdraw(self, shard: int) -> None:
+        os.unlink(self._staged(shard))
 
     def adopt(self, shard: int, path: str) -> None:
         """Takes a file that someone else has written in the workspace."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from absl import logging
 
+from checkpoint_io.runtime.parallel import Bytes, Scratch
 from checkpoint_io.storage.base import ShardFile
 
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -83,6 +84,35 @@ def write_new(path: str, data: bytes, durable: bool) -> None:
         file.finish()
     finally:
         file.discard()
+
+
+def read_direct(path: str, offset: int, size: int, scratch: Scratch) -> Bytes | None:
+    """Reads past the page cache. None if the system does not, or gives only a part."""
+    if not _DIRECT:
+        return None
+    skip = offset % _PAGE
+    pages = scratch.take(-(-(skip + size) // _PAGE) * _PAGE)
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | _DIRECT)
+        try:
+            count = os.preadv(fd, [pages.data], offset - skip)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        if error.errno not in _REFUSED:
+            raise
+        logging.log_first_n(logging.INFO, "Direct I/O was refused; checking through the cache.", 1)
+        return None
+    return pages[skip : skip + size] if count >= skip + size else None
+
+
+def sync_file(path: str) -> None:
+    """Makes the bytes of a file durable, whoever wrote them."""
+    fd = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        getattr(os, "fdatasync", os.fsync)(fd)
+    finally:
+        os.close(fd)
 
 
 def sync_folder(folder: str) -> None:

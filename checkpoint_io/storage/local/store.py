@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from checkpoint_io.bundle import entries
+from checkpoint_io.runtime.parallel import Bytes, Scratch
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage.base import Staging, Stamp, Storage, Transaction
 from checkpoint_io.storage.local import page_cache
 from checkpoint_io.storage.local.commit import LocalStaging, LocalTransaction
-from checkpoint_io.storage.local.files import make_folders, sync_folder, write_new
+from checkpoint_io.storage.local.files import make_folders, read_direct, sync_folder, write_new
 from checkpoint_io.storage.local.workspace import Workspace
 
 
@@ -33,7 +34,7 @@ class LocalStorage(Storage):
 
     def stamp(self, path: str) -> Stamp:
         status = os.stat(path)
-        return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns))
+        return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns), status.st_mtime)
 
     def read_into(self, path: str, offset: int, buffers: Sequence[Any]) -> None:
         views = [memoryview(buffer) for buffer in buffers]
@@ -46,6 +47,10 @@ class LocalStorage(Storage):
                     if not count:
                         raise EOFError(path)
                     view = view[count:]
+
+    def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
+        data = read_direct(path, offset, size, scratch)
+        return super().read_afresh(path, offset, size, scratch) if data is None else data
 
     def names(self, folder: str) -> list[str]:
         try:

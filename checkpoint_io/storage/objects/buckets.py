@@ -14,6 +14,7 @@ from checkpoint_io.storage.base import ShardFile
 
 MAX_OBJECT_BYTES = 5 << 40  # On both services.
 MAX_PARTS = 10_000
+UNSUPPORTED = (400, 405, 501)  # The statuses of a request that the service does not take.
 _SECRET_WORDS = ("key", "secret", "token", "password", "credential")
 
 
@@ -53,6 +54,10 @@ class Bucket(abc.ABC):
         """Writes an object in one step. If `exclusive` and it exists, raises `FileExistsError`."""
 
     @abc.abstractmethod
+    def copy(self, source: str, key: str, size: int) -> None:
+        """Has the service copy an object."""
+
+    @abc.abstractmethod
     def listing(self, prefix: str) -> list[Listed]:
         """All objects whose key is `prefix` and then anything but a slash."""
 
@@ -86,7 +91,7 @@ class Bucket(abc.ABC):
 
     @abc.abstractmethod
     def _errno(self, error: Exception) -> int:
-        """ENOENT, ENXIO (no bucket), EEXIST, EACCES, ERANGE (past the end) or EIO."""
+        """ENOENT, ENXIO (no bucket), EEXIST, EACCES, ERANGE (past the end), ENOTSUP or EIO."""
 
 
 def _secrets(options: Mapping[str, Any], secret: bool = False) -> Iterator[str]:

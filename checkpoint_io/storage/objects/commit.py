@@ -113,6 +113,21 @@ class ObjectStaging(Staging):
             return _SingleUpload(self._bucket, key)
         return self._bucket.upload(key, size, part_bytes)
 
+    def borrow(self, shard: int, path: str, size: int) -> OSError | None:
+        key = entries.data_path(self._prefix, shard, self._count)
+        try:
+            self._bucket.copy(path.split("/", 3)[3], key, size)
+        except OSError as error:
+            # A copy that got no clear answer may yet land on top of what is written in its place.
+            if error.errno == errno.EIO:
+                raise
+            self._bucket.abort_uploads([key])
+            return error
+        return None
+
+    def withdraw(self, shard: int) -> None:
+        """The upload replaces the copy."""
+
 
 class _SingleUpload(ShardFile):
     def __init__(self, bucket: Bucket, key: str) -> None:
@@ -178,6 +193,12 @@ class ObjectTransaction(Transaction):
 
     def create(self, shard: int, size: int) -> ShardFile:
         return self._staging.create(shard, size)
+
+    def borrow(self, shard: int, path: str, size: int) -> OSError | None:
+        return self._staging.borrow(shard, path, size)
+
+    def withdraw(self, shard: int) -> None:
+        self._staging.withdraw(shard)
 
     def commit(self, index_for: IndexFor) -> None:
         index = index_for(self._claim.count)

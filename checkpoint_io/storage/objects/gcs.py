@@ -11,11 +11,18 @@ from typing import Any
 from fsspec.asyn import sync
 
 from checkpoint_io.storage.base import ShardFile
-from checkpoint_io.storage.objects.buckets import Bucket, Listed, NoSuchBucketError, import_client
+from checkpoint_io.storage.objects.buckets import (
+    UNSUPPORTED,
+    Bucket,
+    Listed,
+    NoSuchBucketError,
+    import_client,
+)
 
 _COMPOSE_MOST = 32
 _DELETE_BATCH = 100
 _CODES = {401: errno.EACCES, 403: errno.EACCES, 416: errno.ERANGE}
+_CODES |= dict.fromkeys(UNSUPPORTED, errno.ENOTSUP)
 
 
 class GcsBucket(Bucket):
@@ -49,6 +56,17 @@ class GcsBucket(Bucket):
             self._fs.pipe_file(
                 f"{self.name}/{key}", data, mode="create" if exclusive else "overwrite"
             )
+
+    def copy(self, source: str, key: str, size: int) -> None:
+        names, more = (self.name, source, self.name, key), dict[str, str]()
+        while True:  # The service copies a large object over several requests.
+            with self._requesting():
+                answer = self._fs.call(
+                    "POST", "b/{}/o/{}/rewriteTo/b/{}/o/{}", *names, json={}, json_out=True, **more
+                )
+            if answer["done"]:
+                return
+            more["rewriteToken"] = answer["rewriteToken"]
 
     def listing(self, prefix: str, delimiter: str | None = "/") -> list[Listed]:
         found: list[Listed] = []

@@ -6,10 +6,19 @@ import errno
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from checkpoint_io.runtime.parallel import run_jobs
 from checkpoint_io.storage.base import ShardFile
-from checkpoint_io.storage.objects.buckets import Bucket, Listed, import_client
+from checkpoint_io.storage.objects.buckets import (
+    MAX_PARTS,
+    UNSUPPORTED,
+    Bucket,
+    Listed,
+    import_client,
+)
 
 _DELETE_BATCH = 1000
+_COPY_PART_BYTES = 256 << 20  # One request copies 5 GiB at most, and several at once are faster.
+_COPY_THREADS = 4
 _CODES = {
     "NoSuchBucket": errno.ENXIO,
     "NoSuchKey": errno.ENOENT,
@@ -35,7 +44,10 @@ class S3Bucket(Bucket):
         response = getattr(error.__cause__, "response", None) or {}
         if code := _CODES.get(response.get("Error", {}).get("Code")):
             return code
-        denied = response.get("ResponseMetadata", {}).get("HTTPStatusCode") in (401, 403)
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        if status in UNSUPPORTED:
+            return errno.ENOTSUP
+        denied = status in (401, 403)
         return errno.EACCES if denied or "Credential" in type(error).__name__ else errno.EIO
 
     def call(self, method: str, **arguments: Any) -> Any:
@@ -54,6 +66,17 @@ class S3Bucket(Bucket):
 
     def put(self, key: str, data: bytes, exclusive: bool = False) -> None:
         self.call("put_object", Key=key, Body=data, **({"IfNoneMatch": "*"} if exclusive else {}))
+
+    def copy(self, source: str, key: str, size: int) -> None:
+        origin = {"Bucket": self.name, "Key": source}
+        if size <= _COPY_PART_BYTES:
+            self.call("copy_object", Key=key, CopySource=origin)
+            return
+        step = max(_COPY_PART_BYTES, -(-size // MAX_PARTS))
+        upload = _MultipartUpload(self, key, step)
+        spans = ((start, min(start + step, size)) for start in range(0, size, step))
+        run_jobs(spans, lambda span, _: upload.copy(origin, *span), _COPY_THREADS)
+        upload.finish()
 
     def listing(self, prefix: str) -> list[Listed]:
         found: list[Listed] = []
@@ -104,6 +127,14 @@ class _MultipartUpload(ShardFile):
         number = offset // self._part_bytes + 1
         answer = self._call("upload_part", PartNumber=number, Body=data.tobytes())
         self._parts[number] = answer["ETag"]
+
+    def copy(self, origin: Mapping[str, str], start: int, stop: int) -> None:
+        """Fills one part from the same range of another object."""
+        number, span = start // self._part_bytes + 1, f"bytes={start}-{stop - 1}"
+        answer = self._call(
+            "upload_part_copy", PartNumber=number, CopySource=origin, CopySourceRange=span
+        )
+        self._parts[number] = answer["CopyPartResult"]["ETag"]
 
     def finish(self) -> None:
         parts = [{"PartNumber": n, "ETag": tag} for n, tag in sorted(self._parts.items())]

@@ -84,7 +84,7 @@ class ObjectStorage(Storage):
 
     def stamp(self, path: str) -> Stamp:
         found = self._bucket.stat(self._key(path))
-        return Stamp(found.size, found.version)
+        return Stamp(found.size, found.version, found.modified)
 
     def size(self, path: str) -> int:
         return self.stamp(path).size

@@ -10,6 +10,9 @@ from absl import logging
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.report import RestoreReport
 from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.save.reuse.increments import preview
+from checkpoint_io.storage import Location
 from checkpoint_io.tf.graph import capture
 from checkpoint_io.tf.graph.object_graph import walk
 from checkpoint_io.tf.graph.restorer import GraphLoader
@@ -18,13 +21,15 @@ from checkpoint_io.tf.private.checkpoints import coordinator_of, graph_view
 from sharding_policies import Plan
 
 
-def plan_graph(checkpoint: Any, policy: Any) -> Plan:
+def plan_graph(checkpoint: Any, policy: Any, base: Location | None, settings: Settings) -> Plan:
     """The plan that the checkpoint's `write` would follow now."""
     with tf.device(None):
         graph = walk(graph_view(checkpoint))
         for name in graph.registered:
             logging.warning("The plan leaves out what the registered saver %s writes.", name)
         snapshot = capture.take_snapshot(capture.items_of(graph), require_callback(policy))
+    if base is not None:
+        return preview(snapshot.layout, snapshot.sources, base, settings)
     return snapshot.layout.to_plan()
 
 

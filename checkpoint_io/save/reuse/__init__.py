@@ -1,0 +1,1 @@
+"""The steps of an incremental save. docs/incremental.md states their rules and bounds."""

@@ -1,0 +1,116 @@
+"""Reads blocks of the base's files, so that damage is not handed on for ever."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from absl import logging
+
+from checkpoint_io.bundle import checksums, digests
+from checkpoint_io.bundle.checksums import BLOCK_BYTES
+from checkpoint_io.bundle.digests import Span, Sums
+from checkpoint_io.bundle.entries import StoredPiece
+from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs
+from checkpoint_io.save.reuse.bases import Base
+from sharding_policies.errors import printable
+
+# Every block of a reused file is checked once in this many saves.
+ROUND = 32
+
+_Block = tuple[StoredPiece, Span]
+
+
+class Audit:
+    """The checks of one save.
+
+    Attributes:
+        damaged: The files that have failed one.
+        turns: For each file, the share of it that this save checks, from 1 to `ROUND`.
+        ends: For each piece, the sums of the parts of its blocks at which it is cut anew.
+    """
+
+    def __init__(self, base: Base, beat: Callable[[], None]) -> None:
+        self._base, self._beat = base, beat
+        self._whole: set[StoredPiece] = set()  # Those that have been read to the last byte.
+        self.damaged: set[int] = set()
+        self.ends: dict[StoredPiece, dict[Span, Sums]] = {}
+        self.turns: dict[int, int] = {}
+        lineage, blocks = base.reader.header.lineage, 0
+        for shard, stamp in sorted(base.stamps.items()):
+            # Files start at different turns, so that small ones are not all due at once.
+            self.turns[shard] = ((lineage.turn(shard) if lineage else 0) or blocks) % ROUND + 1
+            blocks += -(-stamp.size // BLOCK_BYTES)
+
+    def add_digests(self, pieces: Iterable[StoredPiece]) -> None:
+        """Works out the digests of the pieces of numbers that a full save left without."""
+        bare = [piece for piece in pieces if not piece.digests]
+        found: dict[_Block, bytes] = {}
+
+        def take(piece: StoredPiece, block: Span, data: Bytes) -> bool:
+            before, after = digests.crcs_at(piece, block[0])
+            found[piece, block] = digests.digest(data)
+            return checksums.crc(data, before) == after
+
+        self._read([(piece, block) for piece in bare for block in digests.blocks_of(piece)], take)
+        for piece in bare:
+            if piece.shard not in self.damaged:
+                piece.digests = b"".join(found[piece, block] for block in digests.blocks_of(piece))
+                self._whole.add(piece)
+
+    def check(self, kept: Iterable[tuple[StoredPiece, Span]]) -> None:
+        """Checks the blocks of some ranges that are due, and those at which a piece is cut."""
+        wanted: dict[_Block, list[Span]] = {}
+        for piece, span in kept:
+            if piece not in self._whole:
+                # A file that is newer than its index has been copied, or else written to.
+                touched = self._base.stamps[piece.shard].modified > self._base.modified
+                first, last = span[0] // BLOCK_BYTES, (span[1] - 1) // BLOCK_BYTES
+                due = first + -(first + self.turns[piece.shard]) % ROUND
+                for number in range(first, last + 1) if touched else range(due, last + 1, ROUND):
+                    wanted.setdefault((piece, digests.block_at(piece, number * BLOCK_BYTES)), [])
+            self.ends.setdefault(piece, {})
+            for end in digests.cut_blocks(piece, span):
+                wanted.setdefault((piece, digests.block_at(piece, end[0])), []).append(end)
+
+        def take(piece: StoredPiece, block: Span, data: Bytes) -> bool:
+            for start, stop in wanted[piece, block]:
+                part = data[start - block[0] : stop - block[0]]
+                self.ends[piece][start, stop] = Sums(checksums.crc(part), digests.digest(part))
+            return digests.digest(data) == digests.digest_at(piece, block[0])
+
+        self._read(wanted, take)
+
+    def _read(
+        self, blocks: Iterable[_Block], take: Callable[[StoredPiece, Span, Bytes], bool]
+    ) -> None:
+        """Hands each block to `take`, which says whether it is sound. Small pieces share a read."""
+        reader, groups = self._base.reader, dict[tuple[int, int], list[_Block]]()
+        storage = reader.location.storage
+        for piece, block in blocks:
+            groups.setdefault((piece.shard, block[0] // BLOCK_BYTES), []).append((piece, block))
+
+        def read(group: Sequence[_Block], scratch: Scratch) -> None:
+            shard = group[0][0].shard
+            if shard in self.damaged:
+                return
+            start, stop = min(b[0] for _, b in group), max(b[1] for _, b in group)
+            try:
+                data = storage.read_afresh(reader.data_path(shard), start, stop - start, scratch)
+            except (OSError, EOFError) as error:
+                self._condemn(shard, f"cannot be read ({error!r})")
+                return
+            if not all(take(p, b, data[b[0] - start : b[1] - start]) for p, b in group):
+                self._condemn(shard, f"is damaged between bytes {start:,} and {stop:,}")
+            self._beat()
+
+        each = BLOCK_BYTES * storage.copies
+        with reader.settings.budget.workers(storage.read_threads, each) as workers:
+            run_jobs(groups.values(), read, workers)
+
+    def _condemn(self, shard: int, problem: str) -> None:
+        self.damaged.add(shard)
+        logging.warning(
+            "%s %s. Its values are written again from memory, but the earlier checkpoints that "
+            "share the file stay as they are.",
+            *(printable(self._base.reader.data_path(shard)), problem),
+        )

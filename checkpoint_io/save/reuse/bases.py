@@ -1,0 +1,112 @@
+"""Finds and opens the base: the checkpoint whose files a save may reuse."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+
+from absl import logging
+
+from checkpoint_io.bundle import entries
+from checkpoint_io.errors import CheckpointError
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.runtime.parallel import run_jobs
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.storage import Location, damage_notes, scheme_of
+from checkpoint_io.storage.base import Stamp
+from sharding_policies.errors import printable
+
+_NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)", re.DOTALL)
+_said: set[str] = set()
+
+
+@dataclasses.dataclass(frozen=True)
+class Base:
+    """An index, and the state of its files when it was read."""
+
+    reader: BundleReader
+    modified: float  # Of the index.
+    stamps: dict[int, Stamp]  # Of the data files that are there and long enough.
+
+
+def say_once(topic: str, message: str) -> None:
+    """Warns of a lasting reason to write in full, but not at every save."""
+    if topic not in _said:
+        _said.add(topic)
+        logging.warning("%s", printable(message))
+
+
+def open_base(
+    target: Location, given: Location | None, search: bool, note: bytes, settings: Settings
+) -> Base | None:
+    """The last checkpoint beside `target` if we `search`, or else the `given` one.
+
+    None if there is none to trust. `note` is the damage note of the target's folder.
+    """
+    try:
+        place = (_last_beside(target) if search else None) or given
+        if place is None:
+            return None
+        if _root(place.path) != _root(target.path):
+            where = os.path.dirname(target.path)
+            say_once(where, f"Writing in full to {where}: {place.path} is in another storage.")
+            return None
+        reader = BundleReader(place, settings)
+        if lineage := reader.header.lineage:
+            apart = os.path.dirname(place.path) != os.path.dirname(target.path)
+            theirs = damage_notes.read(place.storage, place.path) if apart else note
+            if theirs != lineage.note or note not in (b"", lineage.note):
+                logging.warning(
+                    "Writing %s in full: a restore has found damage since %s was saved.",
+                    *(printable(target.path), printable(place.path)),
+                )
+                return None
+        return Base(reader, _modified(place), _stamps(reader))
+    except (CheckpointError, OSError) as error:
+        logging.warning("Writing %s in full: %s", printable(target.path), printable(str(error)))
+        return None
+
+
+def _last_beside(target: Location) -> Location | None:
+    """The checkpoint last saved under the target's name, with the same number or another."""
+    folder, name = os.path.split(target.path)
+    present = [n[:-6] for n in target.storage.names(folder) if n.endswith(".index")]
+    names = [name] if name in present else []
+    if own := _NUMBERED.fullmatch(name):
+        matches = filter(None, map(_NUMBERED.fullmatch, present))
+        series = sorted((int(m[2]), m[0]) for m in matches if m.group(1, 3) == own.group(1, 3))
+        below = [other for number, other in series if number < int(own[2])]
+        # Numbers rise, or start again. Asking for the time of every one would take too long.
+        names = [*below[-1:], *names, *(other for _, other in series[-1:])]
+    places = [Location(target.storage, os.path.join(folder, n)) for n in dict.fromkeys(names)]
+    return max(places, key=_modified) if len(places) > 1 else next(iter(places), None)
+
+
+def _modified(place: Location) -> float:
+    return place.storage.stamp(entries.index_path(place.path)).modified
+
+
+def _root(path: str) -> list[str]:
+    return path.split("/", 3)[:3] if scheme_of(path) else []
+
+
+def _stamps(reader: BundleReader) -> dict[int, Stamp]:
+    storage, ends, stamps = reader.location.storage, dict[int, int](), {}
+    for tensor in reader.tensors.values():
+        for piece in tensor.pieces:
+            ends[piece.shard] = max(ends.get(piece.shard, 0), piece.offset + piece.size)
+
+    def measure(shard: int, _: object) -> None:
+        path = reader.data_path(shard)
+        try:
+            stamp = storage.stamp(path)
+        except FileNotFoundError:
+            stamp = None
+        if stamp is not None and stamp.size >= ends[shard]:
+            stamps[shard] = stamp
+        else:
+            logging.warning("%s is missing or cut short, and is not reused.", printable(path))
+
+    run_jobs(ends, measure, storage.read_threads)
+    return stamps

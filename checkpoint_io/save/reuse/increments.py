@@ -1,0 +1,140 @@
+"""Plans an incremental save: match, compare, choose, audit."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from absl import logging
+
+from checkpoint_io.bundle import digests
+from checkpoint_io.bundle.entries import Header, StoredPiece
+from checkpoint_io.cluster.team import Team
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.runtime.tasks import shielded
+from checkpoint_io.save.reuse import choosing, comparing, matching
+from checkpoint_io.save.reuse.auditing import Audit
+from checkpoint_io.save.reuse.bases import Base, open_base
+from checkpoint_io.save.reuse.matching import Run
+from checkpoint_io.storage import Location, damage_notes
+from checkpoint_io.transfer.sources import Source
+from sharding_policies import limits
+from sharding_policies.errors import printable
+from sharding_policies.plan import Plan
+from sharding_policies.validation import Cut, Layout
+
+_HALF = 8  # Of a fingerprint: first what the policy was given, then what it planned.
+
+
+@dataclasses.dataclass(frozen=True)
+class ReusedFile:
+    """A data file of the base, and the pieces in it that still hold, by position of the source."""
+
+    shard: int
+    size: int
+    turn: int
+    pieces: Sequence[tuple[int, StoredPiece]]
+
+    @property
+    def cuts(self) -> list[Cut]:
+        """What to write if the file cannot be had after all."""
+        return [Cut(tensor, piece.box) for tensor, piece in self.pieces]
+
+
+@dataclasses.dataclass(frozen=True)
+class Increment:
+    """One worker's files: first those that it reuses, then those that it writes."""
+
+    written: Sequence[Sequence[Cut]]
+    fingerprint: bytes = b""  # Empty in a save that is not incremental.
+    reused: Sequence[ReusedFile] = ()
+    base: Base | None = None
+
+    @property
+    def file_count(self) -> int:
+        """The number of all its files."""
+        return len(self.reused) + len(self.written)
+
+
+def plan_increment(
+    layout: Layout, sources: Sequence[Source], base: Base | None, team: Team, local_only: bool
+) -> Increment:
+    """Works out what to reuse and what to write.
+
+    With `local_only`, values that other tasks hold are not fetched to be compared.
+    """
+    full = Increment(layout.shards, _fingerprint(layout))
+    if base is None or choosing.most_files(len(layout.shards)) * team.size > limits.MAX_SHARDS:
+        return full
+    if not _has_same_policy(base.reader.header, layout, full.fingerprint, team):
+        path = printable(base.reader.prefix)
+        logging.info("Writing in full: another policy or cluster planned %s.", path)
+        return full
+    home = next((source.info.task for source in sources if source.is_view), None)
+    remote = {n for n, info in enumerate(layout.tensors) if local_only and info.task != home}
+    planned = matching.match(layout, base.reader.tensors, base.stamps, remote)
+    audit = Audit(base, team.beat)
+    audit.add_digests({piece: None for own in planned for piece in own.stored})
+    for own in planned:
+        own.stored = [piece for piece in own.stored if piece.shard not in audit.damaged]
+    compared = {piece: sources[own.cut.tensor] for own in planned for piece in own.stored}
+    if comparing.seems_all_new(compared):
+        return full
+    changed = comparing.changed_blocks(compared, base.reader.settings.budget, team.beat)
+    runs = [run for own in planned for run in matching.runs_of(own, changed)]
+    kept, written = choosing.arrange(runs, choosing.worth_keeping(runs, base))
+    audit.check(_place(run) for own in kept.values() for run in own)
+    if audit.damaged & kept.keys():
+        sound = {shard: own for shard, own in kept.items() if shard not in audit.damaged}
+        kept, written = choosing.arrange(runs, sound)
+    if 2 * len(runs) > limits.MAX_ENTRIES // team.size:
+        return full
+    reused = []
+    for shard, own_runs in kept.items():
+        pieces = [_entry(run, sources, audit) for run in own_runs]
+        reused.append(ReusedFile(shard, base.stamps[shard].size, audit.turns[shard], pieces))
+    return Increment(written, full.fingerprint, reused, base)
+
+
+@shielded
+def preview(layout: Layout, sources: Sequence[Source], base: Location, settings: Settings) -> Plan:
+    """The plan of an incremental save beside `base`, if links or copies can be made there."""
+    opened = open_base(base, base, False, damage_notes.read(base.storage, base.path), settings)
+    work = plan_increment(layout, sources, opened, Team.alone(), local_only=False)
+    cuts = [*(file.cuts for file in work.reused), *work.written]
+    shards = list(dataclasses.replace(layout, shards=cuts).to_plan().shards)
+    for number, file in enumerate(work.reused):
+        shards[number] = dataclasses.replace(shards[number], nbytes=file.size, reused=True)
+    return Plan(layout.policy, tuple(shards))
+
+
+def _fingerprint(layout: Layout) -> bytes:
+    infos = layout.tensors
+    given = [(t.key, t.dtype, t.shape, t.box.start, t.box.shape, t.nbytes) for t in infos]
+    files = [[(n, box.start, box.shape) for n, box in cuts] for cuts in layout.shards]
+    return b"".join(digests.digest(ascii(facts).encode())[:_HALF] for facts in (given, files))
+
+
+def _has_same_policy(header: Header, layout: Layout, fingerprint: bytes, team: Team) -> bool:
+    """Two policies may have one description, but then they plan the same tensors differently."""
+    if header.policy != layout.policy.encode(errors="backslashreplace").decode():
+        return False
+    if header.lineage is None:
+        return True
+    if len(header.lineage.plans) != team.size:
+        return False
+    earlier = header.lineage.plans[team.rank]
+    return earlier == fingerprint or earlier[:_HALF] != fingerprint[:_HALF]
+
+
+def _place(run: Run) -> tuple[StoredPiece, digests.Span]:
+    assert run.piece is not None
+    return run.piece, run.planned.span(run.piece, run.rows)
+
+
+def _entry(run: Run, sources: Sequence[Source], audit: Audit) -> tuple[int, StoredPiece]:
+    (stored, span), tensor = _place(run), run.planned.cut.tensor
+    piece = digests.excerpt(stored, run.planned.box(run.rows), span, audit.ends[stored])
+    if sources[tensor].dashed and piece.box == sources[tensor].info.box:
+        piece.dashed = sources[tensor].dashed
+    return tensor, piece
