@@ -11,15 +11,18 @@ import time
 
 import numpy as np
 import tensorflow as tf
-from absl import app, flags
+from absl import app, flags, logging
 
 import checkpoint_io as cio
+import sharding_policies as sp
 from benchmarks import workloads
 
 FOLDER = flags.DEFINE_string("folder", None, "Where to write; by default the temporary folder.")
-ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed saves or restores of each kind.")
+ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed saves or restores of each kind.")
 SAVES = flags.DEFINE_integer("saves", 1000, "The length of the long run.")
-CASES = flags.DEFINE_list("cases", ["gpt2", "table", "moving", "all", "long"], "What to measure.")
+CASES = flags.DEFINE_list(
+    "cases", ["gpt2", "table", "moving", "all", "long-layers", "long-rows"], "What to measure."
+)
 
 _MIB = 1 << 20
 _SETTLING = 3
@@ -104,7 +107,7 @@ def compare_saves(name, folder):
     variables, step = workload(name)
     ours, stock = cio.Checkpoint(model=variables), tf.train.Checkpoint(model=variables)
     options, other = cio.CheckpointOptions(incremental=True), os.path.join(folder, "other")
-    rounds = ROUNDS.value * (16 if name == "moving" else 1)
+    rounds = ROUNDS.value * (24 if name == "moving" else 1)
     seconds, sizes = {"incremental": [], "full": [], "stock": []}, []
     for number in range(-_SETTLING, rounds):
         changed, prefix = step(), os.path.join(folder, f"ckpt-{number + _SETTLING}")
@@ -132,42 +135,51 @@ def compare_saves(name, folder):
     )
 
 
-def long_run(folder):
-    """A smaller model, so that the run is short: frozen layers, a trained one and a table."""
-    layers = [tf.Variable(tf.random.uniform([768, 768])) for _ in range(24)]
-    table, rng = tf.Variable(tf.random.uniform([1 << 17, 256])), np.random.default_rng(0)
-    ours, stock = (k(layers=layers, table=table) for k in (cio.Checkpoint, tf.train.Checkpoint))
+def long_run(name, folder):
+    """A smaller model, so that the run is short. Each save changes some layers or some rows."""
+    rng = np.random.default_rng(0)
+    shapes = [[768, 768]] * 64 if name == "long-layers" else [[1 << 17, 256]]
+    variables = [tf.Variable(tf.random.uniform(shape)) for shape in shapes]
+    ours, stock = cio.Checkpoint(model=variables), tf.train.Checkpoint(model=variables)
     options = cio.CheckpointOptions(incremental=True, durable=False)
     manager = cio.CheckpointManager(ours, os.path.join(folder, "run"), 2, options=options)
     most = np.zeros(3)
     for _ in range(SAVES.value):
-        train(layers[-1:])
-        update_rows(table, rng)
+        if name == "long-layers":
+            train([variables[rng.integers(len(variables))]])
+        else:
+            update_rows(variables[0], rng)
         last = manager.save()
         with cio.open_checkpoint(last) as reader:
             shards = reader.plan.shards
-        size = sum(map(os.path.getsize, files_of(last))) / nbytes([*layers, table])
+        size = sum(map(os.path.getsize, files_of(last))) / nbytes(variables)
         most = np.maximum(most, [len(shards), sum(len(s.pieces) for s in shards), size])
     print(
-        f"long: over {SAVES.value:,} saves at most {most[0]:.0f} files, {most[1]:.0f} pieces and "
-        f"{most[2]:.2f}x the size of a full checkpoint"
+        f"{name}: over {SAVES.value:,} saves at most {most[0]:.0f} files, {most[1]:.0f} pieces "
+        f"and {most[2]:.2f}x the size of a full checkpoint"
     )
-    full = ours.write(os.path.join(folder, "full"))
-    for name, checkpoint in (("our loader", ours), ("stock", stock)):
-
-        def restore(prefix, checkpoint=checkpoint):
-            checkpoint.read(prefix).expect_partial()
-
+    prefixes = {"the last": last, "a full one": ours.write(os.path.join(folder, "full"))}
+    if name == "long-rows":  # What slices cost, with no reuse at all.
+        halves = cio.CheckpointOptions(policy=sp.BalancedPolicy(2))
+        prefixes["a full one in two slices"] = ours.write(os.path.join(folder, "halves"), halves)
+    for loader, checkpoint in (("our loader", ours), ("stock", stock)):
         for cache in ("cached", "cold"):
-            seconds = {last: [], full: []}
-            for _ in range(3 * ROUNDS.value):
-                for prefix, times in seconds.items():
-                    drop_cache(prefix)
-                    if cache == "cached":
-                        restore(prefix)
-                    times.append(timed(restore, prefix))
-            aged, fresh = map(statistics.median, seconds.values())
-            print(f"  {name}, {cache}: {aged:.3f} s, {aged / fresh:.2f}x a full checkpoint's")
+            seconds = restore_times(checkpoint, prefixes, cache == "cold")
+            full = seconds.pop("a full one")
+            ratios = ", ".join(f"{what} {own / full:.2f}x" for what, own in seconds.items())
+            print(f"  {loader}, {cache}: a full one {full:.3f} s, {ratios}", flush=True)
+
+
+def restore_times(checkpoint, prefixes, cold):
+    def restore(prefix):
+        checkpoint.read(prefix).expect_partial()
+
+    seconds = {what: [] for what in prefixes}
+    for _ in range(2 * ROUNDS.value):
+        for what, prefix in prefixes.items():
+            (drop_cache if cold else restore)(prefix)
+            seconds[what].append(timed(restore, prefix))
+    return {what: statistics.median(times) for what, times in seconds.items()}
 
 
 def drop_cache(prefix):
@@ -178,13 +190,11 @@ def drop_cache(prefix):
 
 
 def main(_):
+    logging.set_verbosity(logging.WARNING)
     for name in CASES.value:
         folder = tempfile.mkdtemp(dir=FOLDER.value)
         try:
-            if name == "long":
-                long_run(folder)
-            else:
-                compare_saves(name, folder)
+            (long_run if name.startswith("long") else compare_saves)(name, folder)
         finally:
             shutil.rmtree(folder)
 

@@ -14,21 +14,27 @@ import numpy as np
 from absl import app, flags
 
 KILLS = flags.DEFINE_integer("kills", 200, "SIGKILLs for each saver.")
-SAVERS = flags.DEFINE_list("savers", ["shardwright", "stock"], "Which savers to try.")
+SAVERS = flags.DEFINE_list(
+    "savers", ["shardwright", "incremental", "stock"], "Which savers to try."
+)
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _KEYS, _ELEMENTS, _CAP = "abcd", 1 << 18, 1 << 20
+_FROZEN = np.arange(2 * _ELEMENTS, dtype="i4")
 
 
 def saver_for(name, prefix):
     """A function that saves the given version over the prefix."""
-    if name == "shardwright":
+    if name != "stock":
         import checkpoint_io as cio
         import sharding_policies as sp
 
         def save(version):
             arrays = {key: np.full(_ELEMENTS, version, "i4") for key in _KEYS}
-            cio.save(prefix, arrays, policy=sp.MaxShardSizePolicy(_CAP))
+            base = prefix if name == "incremental" else None
+            if base:
+                arrays["frozen"] = _FROZEN
+            cio.save(prefix, arrays, policy=sp.MaxShardSizePolicy(_CAP), base=base)
 
         return save
 
@@ -72,6 +78,8 @@ def survives_a_kill(name, prefix, rng):
         reader = tf.train.load_checkpoint(prefix)
         keys = [key for key in reader.get_variable_to_shape_map() if key[0] in _KEYS]
         versions = {int(v) for key in keys for v in np.unique(reader.get_tensor(key))}
+        if name == "incremental" and not np.array_equal(reader.get_tensor("frozen"), _FROZEN):
+            return False
     except (tf.errors.OpError, RuntimeError, ValueError, IndexError):
         return False
     return len(keys) == len(_KEYS) and len(versions) == 1 and min(versions) >= returned[-1]

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from checkpoint_io.bundle.entries import Lineage, StoredPiece, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
@@ -49,6 +49,7 @@ class SaveJob:
     metadata: str = ""  # For the header.
     incremental: bool = False  # Whether to reuse the last checkpoint beside `location`.
     base: Location | None = None  # The checkpoint to reuse otherwise.
+    remote: Collection[int] = ()  # The sources that the delegate writes, and which are not reused.
 
     def __post_init__(self) -> None:
         checks.check_prefix(self.location)
@@ -76,7 +77,7 @@ def run_save(job: SaveJob, record: str = "") -> None:
         if job.incremental or job.base is not None:
             note = damage_notes.read(job.location.storage, job.location.path)
             base = open_base(job.location, job.base, job.incremental, note, job.settings)
-            work = plan_increment(job.layout, job.sources, base, job.team, bool(job.delegate))
+            work = plan_increment(job.layout, job.sources, base, job.team, job.remote)
             hello |= {"plan": work.fingerprint.hex(), "note": note.hex()}
         if job.team.leads and not work.file_count:
             # Even a checkpoint of nothing has a data file, so that tools find one.

@@ -2,7 +2,8 @@
 
 A folder's note is a random text, which each finding replaces. A checkpoint records the note that
 it was saved under, and is reused only while that stands. So one finding rules out every file that
-is in the folder at the time, whichever checkpoints share it.
+is in the folder at the time, whichever checkpoints share it. A file with hard links may
+be known in other folders too, so it also gets a new time, which has the next save check all of it.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ from collections.abc import Iterator
 
 from absl import logging
 
+from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CorruptCheckpointError, FormatError
 from checkpoint_io.storage.base import Folders
+from checkpoint_io.storage.local.store import LocalStorage
 
 NAME = ".shardwright-damage"
 UNKNOWN = b"?"  # Equal to no note that is left.
@@ -40,10 +43,12 @@ def read(files: Folders, prefix: str) -> bytes:
 
 
 def leave(files: Folders, prefix: str) -> None:
-    """Notes that a checkpoint is damaged, if it is from an incremental save."""
+    """Notes that a checkpoint is damaged, if incremental saves may have a part in it."""
     try:
-        if files.header(prefix).lineage is None:
-            return  # A save checks every byte that it reuses of such a one.
+        header = files.header(prefix)
+        is_linked = isinstance(files, LocalStorage) and _touch_linked(prefix, header.num_shards)
+        if header.lineage is None and not is_linked:
+            return  # The first save to reuse such a one checks every byte that it takes.
     except (FormatError, FileNotFoundError, NotADirectoryError):
         return  # It is the index that is lost, and no other checkpoint shares that.
     except OSError as error:
@@ -68,6 +73,19 @@ def watching(files: Folders, prefix: str) -> Iterator[None]:
     except CorruptCheckpointError:
         leave(files, prefix)
         raise
+
+
+def _touch_linked(prefix: str, num_shards: int) -> bool:
+    """Renews the time of the data files that have other names. Returns whether there are any."""
+    found = False
+    for path in (entries.data_path(prefix, shard, num_shards) for shard in range(num_shards)):
+        if os.path.exists(path) and os.stat(path).st_nlink > 1:
+            found = True
+            try:
+                os.utime(path)
+            except OSError as error:
+                logging.info("Could not mark %r to be checked: %r", path, error)
+    return found
 
 
 def _path(prefix: str) -> str:

@@ -16,7 +16,7 @@ from checkpoint_io.storage import Location, locate, spelled
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.options import own_copy
 from checkpoint_io.tf.private import checkpoints
-from checkpoint_io.tf.state import GraphState, for_stock_ops, why_stock_ops
+from checkpoint_io.tf.state import GraphState, for_stock_save, why_stock_ops
 from checkpoint_io.tf.traces import outside_traces
 
 _counting = threading.RLock()
@@ -57,7 +57,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         prefix = file_prefix if tf.is_tensor(file_prefix) else os.fsdecode(file_prefix)
         if reason := why_stock_ops(prefix, own):
             wait_for_save()
-            return checkpoints.stock_write(self, prefix, for_stock_ops(own, reason))
+            return checkpoints.stock_write(self, prefix, for_stock_save(own, reason))
         state = GraphState(self, own)
 
         def prepare() -> Callable[[], object]:

@@ -55,7 +55,7 @@ class GraphState:
     def capture(self, prefix: str) -> Callable[[str], None]:
         """Does all that touches live objects or runs a collective op. The result does the rest."""
         if reason := why_stock_ops(prefix, self._options):
-            options = copy.copy(for_stock_ops(self._options, reason))
+            options = copy.copy(for_stock_save(self._options, reason))
             options.experimental_write_callbacks = None  # `saved` runs them.
             checkpoints.stock_write(self._checkpoint, prefix, options)
             return lambda record: None
@@ -90,6 +90,7 @@ class GraphState:
                 if servers.servers_do_io(location, options):
                     delegate = servers.ServerWriter(snapshot.sources, settings, timeout)
             base = None if options.base is None else locate(options.base, options.storage_options)
+            reuses = options.incremental or base is not None
             return SaveJob(
                 location,
                 snapshot.layout,
@@ -100,6 +101,7 @@ class GraphState:
                 delegate,
                 incremental=options.incremental,
                 base=base,
+                remote=servers.remote_sources(snapshot.sources) if delegate and reuses else (),
             )
 
     def saved(self, prefix: str) -> None:
@@ -151,13 +153,17 @@ def why_stock_ops(prefix: Any, options: CheckpointOptions) -> str:
     return ""
 
 
+def for_stock_save(options: CheckpointOptions, reason: str) -> CheckpointOptions:
+    if options.incremental or options.base is not None:
+        logging.log_first_n(logging.WARNING, "Saves are written in full %s.", 1, reason)
+    return for_stock_ops(options, reason)
+
+
 def for_stock_ops(options: CheckpointOptions, reason: str) -> CheckpointOptions:
     level = logging.WARNING if options.enable_async else logging.INFO
     logging.log(
         level, "TensorFlow's own ops run %s: not atomic, and not in the background.", reason
     )
-    if options.incremental or options.base is not None:
-        logging.log_first_n(logging.WARNING, "Saves are written in full %s.", 1, reason)
     if not isinstance(options.policy, ShardingPolicy):
         options.policy = CheckedCallback(options.policy)
     return options

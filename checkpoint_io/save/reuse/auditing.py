@@ -62,7 +62,7 @@ class Audit:
         wanted: dict[_Block, list[Span]] = {}
         for piece, span in kept:
             if piece not in self._whole:
-                # A file that is newer than its index has been copied, or else written to.
+                # A file that is newer than its index was copied, written to, or found damaged.
                 touched = self._base.stamps[piece.shard].modified > self._base.modified
                 first, last = span[0] // BLOCK_BYTES, (span[1] - 1) // BLOCK_BYTES
                 due = first + -(first + self.turns[piece.shard]) % ROUND

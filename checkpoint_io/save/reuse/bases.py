@@ -30,8 +30,9 @@ class Base:
     stamps: dict[int, Stamp]  # Of the data files that are there and long enough.
 
 
-def say_once(topic: str, message: str) -> None:
+def say_once(folder: str, message: str) -> None:
     """Warns of a lasting reason to write in full, but not at every save."""
+    topic = re.sub(r"\d+$", "", folder)  # Some programs make a folder for each step.
     if topic not in _said:
         _said.add(topic)
         logging.warning("%s", printable(message))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from absl import logging
 
@@ -57,11 +57,15 @@ class Increment:
 
 
 def plan_increment(
-    layout: Layout, sources: Sequence[Source], base: Base | None, team: Team, local_only: bool
+    layout: Layout,
+    sources: Sequence[Source],
+    base: Base | None,
+    team: Team,
+    remote: Collection[int],
 ) -> Increment:
     """Works out what to reuse and what to write.
 
-    With `local_only`, values that other tasks hold are not fetched to be compared.
+    The sources at the positions `remote` are not fetched to be compared, and so not reused.
     """
     full = Increment(layout.shards, _fingerprint(layout))
     if base is None or choosing.most_files(len(layout.shards)) * team.size > limits.MAX_SHARDS:
@@ -70,8 +74,6 @@ def plan_increment(
         path = printable(base.reader.prefix)
         logging.info("Writing in full: another policy or cluster planned %s.", path)
         return full
-    home = next((source.info.task for source in sources if source.is_view), None)
-    remote = {n for n, info in enumerate(layout.tensors) if local_only and info.task != home}
     planned = matching.match(layout, base.reader.tensors, base.stamps, remote)
     audit = Audit(base, team.beat)
     audit.add_digests({piece: None for own in planned for piece in own.stored})
@@ -97,10 +99,16 @@ def plan_increment(
 
 
 @shielded
-def preview(layout: Layout, sources: Sequence[Source], base: Location, settings: Settings) -> Plan:
+def preview(
+    layout: Layout,
+    sources: Sequence[Source],
+    base: Location,
+    settings: Settings,
+    remote: Collection[int] = (),
+) -> Plan:
     """The plan of an incremental save beside `base`, if links or copies can be made there."""
     opened = open_base(base, base, False, damage_notes.read(base.storage, base.path), settings)
-    work = plan_increment(layout, sources, opened, Team.alone(), local_only=False)
+    work = plan_increment(layout, sources, opened, Team.alone(), remote)
     cuts = [*(file.cuts for file in work.reused), *work.written]
     shards = list(dataclasses.replace(layout, shards=cuts).to_plan().shards)
     for number, file in enumerate(work.reused):

@@ -41,6 +41,13 @@ def is_remote(device: str, local_task: str) -> bool:
     return task_of(device) not in ("", local_task) and "CUSTOM" not in device
 
 
+def remote_sources(sources: Sequence[Source]) -> set[int]:
+    """The positions of the sources that other processes hold."""
+    local_task = internals.local_task()
+    tasks = {task for task in {s.info.task for s in sources} if is_remote(task, local_task)}
+    return {number for number, source in enumerate(sources) if source.info.task in tasks}
+
+
 def servers_do_io(location: Location, options: Any) -> bool:
     """Whether servers touch the files. Their ops cannot reach an object store."""
     return isinstance(location.storage, LocalStorage) and not options.experimental_io_device

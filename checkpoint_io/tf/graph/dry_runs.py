@@ -13,6 +13,7 @@ from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save.reuse.increments import preview
 from checkpoint_io.storage import Location
+from checkpoint_io.tf.distribute import servers
 from checkpoint_io.tf.graph import capture
 from checkpoint_io.tf.graph.object_graph import walk
 from checkpoint_io.tf.graph.restorer import GraphLoader
@@ -29,7 +30,9 @@ def plan_graph(checkpoint: Any, policy: Any, base: Location | None, settings: Se
             logging.warning("The plan leaves out what the registered saver %s writes.", name)
         snapshot = capture.take_snapshot(capture.items_of(graph), require_callback(policy))
     if base is not None:
-        return preview(snapshot.layout, snapshot.sources, base, settings)
+        by_servers = servers.servers_do_io(base, CheckpointOptions())
+        remote = servers.remote_sources(snapshot.sources) if by_servers else ()
+        return preview(snapshot.layout, snapshot.sources, base, settings, remote)
     return snapshot.layout.to_plan()
 
 

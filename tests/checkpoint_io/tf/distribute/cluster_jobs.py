@@ -30,6 +30,15 @@ def error_of(action):
     return None
 
 
+def reused_files(checkpoint, folder, options):
+    """Saves twice, and says of each file of the second checkpoint whether it is reused."""
+    manager = cio.CheckpointManager(checkpoint, folder, 1, options=options)
+    manager.save()
+    last = manager.save()
+    manager.sync()
+    return [shard.reused for shard in cio.open_checkpoint(last).plan.shards]
+
+
 def mirrored_checkpoint(strategy, scale):
     name = tf.Variable("text" * scale)
     with strategy.scope():
@@ -82,6 +91,13 @@ def workers_save(folder, rank, url, storage):
     for _ in range(3):
         manager.save()
     manager.sync()
+    say(
+        reused=reused_files(
+            checkpoint,
+            os.path.join(folder, "incremental"),
+            options(incremental=True, enable_async=True),
+        )
+    )
     read_into = LocalStorage.read_into
 
     def unreadable_here(self, path, offset, buffers):
@@ -205,6 +221,9 @@ def coordinator(folder, rank, partitions, victim=""):
         for _ in range(2):
             checkpoint.write(prefix, options)
         checkpoint.sync()
+        incremental = cio.CheckpointOptions(policy=POLICY, incremental=True)
+        for _ in range(2):
+            checkpoint.write(os.path.join(folder, "incremental", "ckpt"), incremental)
         say(crossed=crossed[0], fit=fit_twice(strategy, os.path.join(folder, "fit")))
         return
     checkpoint.read(prefix, options).expect_partial()

@@ -77,6 +77,11 @@ def test_multi_worker_mirrored_strategy(launch, tmp_path, moto_store):
     for found in both:
         assert found["written"] == pytest.approx(BIG.nbytes / 2, rel=0.02)
         assert found["fit"] == [[0, 1], 8]
+        assert found["reused"].count(True) >= 5
+        assert found["reused"].count(False) == 1
+        np.testing.assert_array_equal(
+            stock_load(f"{tmp_path}/incremental/ckpt-5")["big" + VALUE], BIG
+        )
         assert [os.path.basename(path) for path in [*found["kept"], found["restored"]]] == [
             "ckpt-2",
             "ckpt-3",
@@ -145,6 +150,8 @@ def test_parameter_server_strategy(launch, tmp_path):
     assert saved["crossed"] < 100
     assert saved["fit"] == [[0, 1], 8]
     assert max(file_sizes(prefix)) <= 1_000_000
+    incremental = cio.load(tmp_path / "incremental")
+    np.testing.assert_array_equal(incremental["table" + VALUE], BIG)
     restored = start(3, 5)
     assert restored["crossed"] < 100
     assert (restored["equal"], restored["half"], len(restored["devices"])) == (
