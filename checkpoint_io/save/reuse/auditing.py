@@ -57,17 +57,25 @@ class Audit:
                 piece.digests = b"".join(found[piece, block] for block in digests.blocks_of(piece))
                 self._whole.add(piece)
 
-    def check(self, kept: Iterable[tuple[StoredPiece, Span]]) -> None:
-        """Checks the blocks of some ranges that are due, and those at which a piece is cut."""
-        wanted: dict[_Block, list[Span]] = {}
-        for piece, span in kept:
+    def check_share(self, pieces: Iterable[StoredPiece]) -> None:
+        """Checks the blocks that are due in this save."""
+        due: list[_Block] = []
+        for piece in pieces:
             if piece not in self._whole:
                 # A file that is newer than its index was copied, written to, or found damaged.
                 touched = self._base.stamps[piece.shard].modified > self._base.modified
-                first, last = span[0] // BLOCK_BYTES, (span[1] - 1) // BLOCK_BYTES
-                due = first + -(first + self.turns[piece.shard]) % ROUND
-                for number in range(first, last + 1) if touched else range(due, last + 1, ROUND):
-                    wanted.setdefault((piece, digests.block_at(piece, number * BLOCK_BYTES)), [])
+                turn = self.turns[piece.shard]
+                due += [
+                    (piece, block)
+                    for block in digests.blocks_of(piece)
+                    if touched or not (block[0] // BLOCK_BYTES + turn) % ROUND
+                ]
+        self._read(due, _is_sound)
+
+    def sum_ends(self, kept: Iterable[tuple[StoredPiece, Span]]) -> None:
+        """Checks the blocks in which some ranges begin or end, and fills in `ends`."""
+        wanted: dict[_Block, list[Span]] = {}
+        for piece, span in kept:
             self.ends.setdefault(piece, {})
             for end in digests.cut_blocks(piece, span):
                 wanted.setdefault((piece, digests.block_at(piece, end[0])), []).append(end)
@@ -76,7 +84,7 @@ class Audit:
             for start, stop in wanted[piece, block]:
                 part = data[start - block[0] : stop - block[0]]
                 self.ends[piece][start, stop] = Sums(checksums.crc(part), digests.digest(part))
-            return digests.digest(data) == digests.digest_at(piece, block[0])
+            return _is_sound(piece, block, data)
 
         self._read(wanted, take)
 
@@ -114,3 +122,7 @@ class Audit:
             "share the file stay as they are.",
             *(printable(self._base.reader.data_path(shard)), problem),
         )
+
+
+def _is_sound(piece: StoredPiece, block: Span, data: Bytes) -> bool:
+    return digests.digest(data) == digests.digest_at(piece, block[0])

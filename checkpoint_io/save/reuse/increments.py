@@ -1,15 +1,16 @@
-"""Plans an incremental save: match, compare, choose, audit."""
+"""Plans an incremental save: match, compare and audit, then choose."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from absl import logging
 
 from checkpoint_io.bundle import digests
 from checkpoint_io.bundle.entries import Header, StoredPiece
 from checkpoint_io.cluster.team import Team
+from checkpoint_io.runtime.parallel import run_jobs
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.save.reuse import choosing, comparing, matching
@@ -82,10 +83,17 @@ def plan_increment(
     compared = {piece: sources[own.cut.tensor] for own in planned for piece in own.stored}
     if comparing.seems_all_new(compared):
         return full
-    changed = comparing.changed_blocks(compared, base.reader.settings.budget, team.beat)
+    budget, changed = base.reader.settings.budget, dict[StoredPiece, set[int]]()
+    steps: list[
+        Callable[[], None]
+    ] = [  # One waits for the storage while the other keeps the processors busy.
+        lambda: audit.check_share(compared),
+        lambda: changed.update(comparing.changed_blocks(compared, budget, team.beat)),
+    ]
+    run_jobs(steps, lambda step, _: step(), len(steps))
     runs = [run for own in planned for run in matching.runs_of(own, changed)]
     kept, written = choosing.arrange(runs, choosing.worth_keeping(runs, base))
-    audit.check(_place(run) for own in kept.values() for run in own)
+    audit.sum_ends(_place(run) for own in kept.values() for run in own)
     if audit.damaged & kept.keys():
         sound = {shard: own for shard, own in kept.items() if shard not in audit.damaged}
         kept, written = choosing.arrange(runs, sound)

@@ -58,6 +58,14 @@ def test_silent_damage_is_written_again_within_a_round(offset, prefix, warnings_
     assert sum("written again from memory" in text for text in warnings_logged()) == 1
 
 
+def test_damage_where_a_tensor_is_cut_anew_gets_no_fresh_checksum(prefix):
+    arrays = {"table": noise([4000, 777], "i4")}
+    rot(data_files(save(prefix, arrays))[0], 2 * MIB + 5000)
+    arrays["table"][0] += 1
+    assert not any(reused(save(prefix, arrays)))
+    assert_holds(prefix, arrays)
+
+
 def spoil_index(prefix):
     flip(prefix + ".index", 20)
 
