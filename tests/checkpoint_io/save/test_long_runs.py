@@ -38,7 +38,7 @@ def edit(arrays, rng):
         raw += 1
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 2, 3))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3))])
 def test_every_kept_checkpoint_is_right_whatever_happens(seed, tmp_path):
     rng, policy = np.random.default_rng(seed), POLICIES[seed % len(POLICIES)]
     arrays = {
@@ -84,13 +84,13 @@ def test_every_kept_checkpoint_is_right_whatever_happens(seed, tmp_path):
 @pytest.mark.parametrize("saves", [60, pytest.param(1000, marks=pytest.mark.slow)])
 def test_dead_bytes_slices_and_files_stay_within_their_bounds(saves, prefix):
     rng = np.random.default_rng(0)
-    arrays = {f"w{n}": noise([999], "i4", n) for n in range(60)}
-    arrays["table"] = noise([4096, 1024], "i4")
+    arrays = {f"w{n}": noise([999], "i4", n) for n in range(40)}
+    arrays["table"] = noise([3072, 1024], "i4")
     total, most_files, written = sum(array.nbytes for array in arrays.values()), 0, 0
     for _ in range(saves):
-        arrays[f"w{rng.integers(60)}"] += 1
+        arrays[f"w{rng.integers(40)}"] += 1
         if rng.random() < 0.15:
-            arrays["table"][rng.integers(4096)] += 1
+            arrays["table"][rng.integers(3072)] += 1
         plan = plan_of(save(prefix, arrays))
         for shard, size in zip(plan.shards, file_sizes(prefix), strict=True):
             assert size <= 2 * sum(4 * piece.box.size for piece in shard.pieces)

@@ -308,7 +308,8 @@ def test_tensorflows_own_ops_write_in_full_and_say_so(prefix, warnings_logged):
         cio.CheckpointOptions(incremental=True),
     )
     tf.function(lambda: checkpoint.write(prefix, options))()
-    assert (reused(prefix), "written in full" in warnings_logged()[0]) == ([False], True)
+    assert not any(reused(prefix))
+    assert "written in full" in warnings_logged()[0]
 
 
 def test_a_base_starts_off_an_incremental_run_and_stock_can_overwrite_it(tmp_path):

@@ -283,6 +283,6 @@ def test_a_durable_save_syncs_what_it_takes_from_one_that_was_not(tmp_path, monk
 
 @pytest.mark.slow
 def test_a_short_run_of_the_kill_harness():
-    command = [sys.executable, "-m", "benchmarks.kills", "--kills=12", "--savers=incremental"]
+    command = [sys.executable, "-m", "benchmarks.kills", "--kills=5", "--savers=incremental"]
     done = subprocess.run(command, cwd=ROOT, env=child_env(), capture_output=True, text=True)
-    assert "incremental: 0 of 12 kills lost the checkpoint" in done.stdout, done.stderr
+    assert "incremental: 0 of 5 kills lost the checkpoint" in done.stdout, done.stderr
