@@ -107,7 +107,7 @@ def compare_saves(name, folder):
     variables, step = workload(name)
     ours, stock = cio.Checkpoint(model=variables), tf.train.Checkpoint(model=variables)
     options, other = cio.CheckpointOptions(incremental=True), os.path.join(folder, "other")
-    rounds = ROUNDS.value * (24 if name == "moving" else 1)
+    rounds = ROUNDS.value * (20 if name == "moving" else 1)
     seconds, sizes = {"incremental": [], "full": [], "stock": []}, []
     for number in range(-_SETTLING, rounds):
         changed, prefix = step(), os.path.join(folder, f"ckpt-{number + _SETTLING}")
@@ -138,7 +138,7 @@ def compare_saves(name, folder):
 def long_run(name, folder):
     """A smaller model, so that the run is short. Each save changes some layers or some rows."""
     rng = np.random.default_rng(0)
-    shapes = [[768, 768]] * 64 if name == "long-layers" else [[1 << 17, 256]]
+    shapes = [[768, 768]] * 48 if name == "long-layers" else [[1 << 17, 256]]
     variables = [tf.Variable(tf.random.uniform(shape)) for shape in shapes]
     ours, stock = cio.Checkpoint(model=variables), tf.train.Checkpoint(model=variables)
     options = cio.CheckpointOptions(incremental=True, durable=False)
