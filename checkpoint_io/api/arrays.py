@@ -18,7 +18,7 @@ from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
 from checkpoint_io.save.job import SaveJob, run_save
-from checkpoint_io.storage import PathLike, damage_notes, locate
+from checkpoint_io.storage import PathLike, locate
 from checkpoint_io.transfer.targets import NewArray
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy
 from sharding_policies.base import require_policy
@@ -102,8 +102,7 @@ def load(
         matches = frameworks.matches(leaves, matcher)
         matcher.finish()
         targets = {key: frameworks.target(match, leaves[key]) for key, match in matches.items()}
-    with damage_notes.watching(reader.location.storage, reader.prefix):
-        fill_new(reader, list(targets.values()))
+    fill_new(reader, list(targets.values()))
     arrays = {key: target.array for key, target in targets.items()}
     return arrays if like is None else trees.nest_like(like, arrays)
 
@@ -131,8 +130,4 @@ def verify(
 ) -> VerifyReport:
     """Checks every checksum and slice cover, and reports all damage and what is still readable."""
     settings = Settings.of(memory_budget, progress=progress)
-    location = find_checkpoint(prefix, storage_options)
-    report = verify_checkpoint(location, settings)
-    if not report.ok:
-        damage_notes.leave(location.storage, location.path)
-    return report
+    return verify_checkpoint(find_checkpoint(prefix, storage_options), settings)

@@ -15,7 +15,6 @@ from checkpoint_io.restore.job import fill_new
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.rules import RestoreRules
-from checkpoint_io.storage import damage_notes
 from checkpoint_io.transfer.targets import Match, NewArray
 from sharding_policies import mesh
 from sharding_policies.errors import printable
@@ -82,8 +81,7 @@ class CheckpointReader:
         match = self._match(key)
         box, within = _select(index, match.shape)
         target = NewArray(match, box)
-        with damage_notes.watching(self._bundle.location.storage, self._bundle.prefix):
-            fill_new(self._bundle, [target])
+        fill_new(self._bundle, [target])
         part: NDArray[Any] = target.array[within]
         return part if part.size == box.size else part.copy()
 

@@ -75,6 +75,8 @@ def _show_all(reader: BundleReader, args: argparse.Namespace) -> bool:
     counts = (output.count(len(everything), "tensor"), output.count(elements, "element"))
     print(f"{', '.join(counts)}, {format_size(total)} in {output.count(len(plan.shards), 'shard')}")
     print("Dtypes:", ", ".join(f"{name} {format_size(n)}" for name, n in by_dtype.most_common()))
+    if reused := sum(shard.reused for shard in plan.shards):
+        print(f"Reused: {output.count(reused, 'shard')}; {format_size(plan.written_bytes)} written")
     print(f"Policy: {plan.policy or 'not recorded'}\n")
     output.print_shards(plan)
     print(

@@ -58,6 +58,7 @@ def shards_json(plan: Plan, names: Mapping[str, str] | None = None) -> list[dict
         {
             "shard": number,
             "bytes": shard.nbytes,
+            "reused": shard.reused,
             "pieces": [
                 {"key": p.key, **({"name": names[p.key]} if names else {}), "box": p.box}
                 for p in shard.pieces
@@ -78,7 +79,7 @@ def print_shards(plan: Plan) -> None:
     largest = max(plan.file_sizes, default=0) or 1
     block = "\N{FULL BLOCK}" if "utf" in (sys.stdout.encoding or "").lower() else "#"
     for number, shard in enumerate(plan.shards[:_MOST_ROWS]):
-        bar = block * math.ceil(_BAR_WIDTH * shard.nbytes / largest)
+        bar = block * math.ceil(_BAR_WIDTH * shard.nbytes / largest) + " reused" * shard.reused
         table.add_row(str(number), format_size(shard.nbytes), bar, f"{len(shard.pieces):,}")
     console = Console(markup=False, highlight=False, emoji=False)
     with console.capture() as captured:  # Rich would exit by itself on a closed pipe.

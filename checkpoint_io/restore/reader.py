@@ -22,7 +22,7 @@ from checkpoint_io.restore.fetching import VANISHED, Fetcher, Flaw
 from checkpoint_io.restore.ranges import Need, StringSink, Want, chunks_of, merge
 from checkpoint_io.runtime.parallel import Bytes, run_jobs
 from checkpoint_io.runtime.settings import Meter, Settings
-from checkpoint_io.storage import Location
+from checkpoint_io.storage import Location, damage_notes
 from checkpoint_io.storage.base import Stamp
 from checkpoint_io.transfer.targets import Request
 from sharding_policies import geometry
@@ -279,4 +279,5 @@ class BundleReader:
                 "Open it again.",
                 fault,
             )
+        damage_notes.leave(self.location.storage, self.prefix)
         raise CorruptCheckpointError(f"{damage}. {_REMEDY}", fault)

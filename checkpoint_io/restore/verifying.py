@@ -8,7 +8,7 @@ from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError
 from checkpoint_io.restore.reader import FILE_PROBLEMS, BundleReader, Damage
 from checkpoint_io.runtime.settings import Meter, Settings
-from checkpoint_io.storage import Location
+from checkpoint_io.storage import Location, damage_notes
 from checkpoint_io.transfer.targets import Request
 from sharding_policies import geometry
 from sharding_policies.errors import listing, printable
@@ -67,6 +67,8 @@ def verify_checkpoint(location: Location, settings: Settings) -> VerifyReport:
     meter.finish()
     if found and not reader.is_current():
         raise CheckpointError(f"{printable(location.path)} was replaced while it was checked.")
+    if found:
+        damage_notes.leave(location.storage, location.path)
     found.sort(key=lambda damage: (damage.file, damage.key, damage.box.start))
     damaged = {damage.key for damage in found}
     return VerifyReport(tuple(found), tuple(k for k in reader.tensors if k not in damaged), nbytes)

@@ -8,15 +8,13 @@ be known in other folders too, so it also gets a new time, which has the next sa
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
-from collections.abc import Iterator
 
 from absl import logging
 
 from checkpoint_io.bundle import entries
-from checkpoint_io.errors import CorruptCheckpointError, FormatError
+from checkpoint_io.errors import FormatError
 from checkpoint_io.storage.base import Folders
 from checkpoint_io.storage.local.store import LocalStorage
 
@@ -63,16 +61,6 @@ def leave(files: Folders, prefix: str) -> None:
             "the damaged file until their own checks find it. One full save stops that.",
             *(path, error),
         )
-
-
-@contextlib.contextmanager
-def watching(files: Folders, prefix: str) -> Iterator[None]:
-    """Leaves a note if the block finds the checkpoint damaged."""
-    try:
-        yield
-    except CorruptCheckpointError:
-        leave(files, prefix)
-        raise
 
 
 def _touch_linked(prefix: str, num_shards: int) -> bool:

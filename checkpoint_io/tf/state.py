@@ -19,7 +19,7 @@ from checkpoint_io.keras.names import stored_labels
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.save.checks import check_prefix
 from checkpoint_io.save.job import SaveJob, run_save
-from checkpoint_io.storage import can_locate, damage_notes, locate
+from checkpoint_io.storage import can_locate, locate
 from checkpoint_io.tf.distribute import cluster, servers
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import capture, registered
@@ -118,8 +118,7 @@ class GraphState:
             reader = _open(prefix, options)
             if reader and (options.rules or OBJECT_GRAPH_KEY in reader.tensors):
                 view = checkpoints.graph_view(self._checkpoint)
-                with damage_notes.watching(reader.location.storage, reader.prefix):
-                    status = restore_graph(view, reader, options)
+                status = restore_graph(view, reader, options)
                 internals.async_wait()
                 return status
             reason = "from a name-based checkpoint"

@@ -36,6 +36,7 @@ class ShardedCheckpoint(BothKerases):
         replay_input: Whether a resume draws and discards the batches that are done. Turn it off
             when that would take too long, as on a repeated dataset after weeks of steps.
         save_iterator: Store the position of a `tf.data` input, so that a resume need not replay it.
+        incremental: Write only what has changed since the last checkpoint.
             The position includes the contents of shuffle and prefetch buffers.
 
     Attributes:
@@ -58,6 +59,7 @@ class ShardedCheckpoint(BothKerases):
         resume: bool = True,
         replay_input: bool = True,
         save_iterator: bool = False,
+        incremental: bool = False,
     ) -> None:
         super().__init__()
         if mode not in ("auto", "min", "max"):
@@ -65,6 +67,7 @@ class ShardedCheckpoint(BothKerases):
         if max_to_keep is not None and max_to_keep < 1:
             raise ValueError(f"max_to_keep must be positive or None, but is {max_to_keep!r}.")
         own = own_copy(options)
+        own.incremental = own.incremental or incremental
         own.enable_async = enable_async
         own.policy = own.policy if policy is None else policy
         self._config = Config(

@@ -11,7 +11,6 @@ from absl import logging
 
 from checkpoint_io.convert import keras_files, keras_names
 from checkpoint_io.convert.keras_files import KerasReader
-from checkpoint_io.convert.keras_files import is_keras_file as is_keras_file
 from checkpoint_io.convert.name_pairs import in_order, stem_of
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.keras.private import derived

@@ -1,4 +1,4 @@
-"""Loads just the weights that the callback saved."""
+"""Loads a Keras model's weights alone."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import os
 from typing import Any, Literal
 
 from checkpoint_io.bundle import entries, graphs
+from checkpoint_io.convert.keras_files import is_keras_file
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.keras.stored_graph import TRAINING_STATE, is_seed
+from checkpoint_io.keras.weights.from_h5 import load_keras_file
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.restore.report import RestoreReport
@@ -45,7 +47,8 @@ def load_weights(
 
     Args:
         model: A Keras 3 or tf_keras model.
-        path: The folder of a `ShardedCheckpoint`, or the prefix of a `Checkpoint(model=...)`.
+        path: The folder of a `ShardedCheckpoint`, the prefix of a `Checkpoint(model=...)`, or
+            Keras's own `.weights.h5`, `.weights.json` or `.keras`.
         which: In a folder, the "latest" whole checkpoint or the "best" by the monitored metric.
         options: `CheckpointOptions`. Every weight that its `rules` do not excuse must match.
     """
@@ -57,11 +60,11 @@ def load_weights(
     loaded: list[LoadedPath] = []
 
     def read(prefix: str) -> None:
-        report = _load(checkpoint, prefix, own)
-        loaded.append(LoadedPath(prefix))
-        loaded[-1].report = report
+        loaded.append(_with_report(prefix, _load(checkpoint, prefix, own)))
 
     with as_stock_errors():
+        if which == "latest" and is_keras_file(text):
+            return _with_report(text, load_keras_file(model, text, own))
         if which == "latest" and locate(entries.index_path(text), own.storage_options).exists():
             read(text)
             return loaded[0]
@@ -75,6 +78,12 @@ def load_weights(
             kind = "checkpoint" if which == "latest" else "checkpoint with a monitored metric"
             raise CheckpointError(f"There is no {kind} in {printable(text)}.", Fault.MISSING)
     return loaded[-1]
+
+
+def _with_report(path: str, report: RestoreReport) -> LoadedPath:
+    loaded = LoadedPath(path)
+    loaded.report = report
+    return loaded
 
 
 def _load(checkpoint: Checkpoint, prefix: str, options: CheckpointOptions) -> RestoreReport:

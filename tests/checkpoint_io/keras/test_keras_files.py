@@ -8,8 +8,9 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
+from checkpoint_io.convert.keras_files import is_keras_file
 from checkpoint_io.keras.weights import assigning
-from checkpoint_io.keras.weights.from_h5 import is_keras_file, load_keras_file
+from checkpoint_io.keras.weights.from_h5 import load_keras_file
 from tests.support import bits, flip
 
 L = keras.layers
