@@ -90,6 +90,9 @@ def extras_problem(layer: Any, extras: Mapping[str, StoredTensor]) -> str:
         return f"it holds {tokens.dtype.name} tokens, which {layer.name} does not take"
     if layer.max_tokens is not None and size > layer.max_tokens:
         return f"it has {size:,} tokens, and {layer.name} has max_tokens={layer.max_tokens}"
+    width = layer._frozen_vocab_size
+    if layer.output_mode != "int" and not layer.pad_to_max_tokens and width not in (None, size):
+        return f"it has {size:,} tokens, and {layer.name} was built to put out {width:,}"
     return ""
 
 

@@ -101,7 +101,7 @@ def test_given_names_outrank_order(path):
     skip_without_names(path)
     load(model, path)
     assert [state(layer) for layer in model.layers] == [state(one) for one in saved.layers[::-1]]
-    with pytest.raises(cio.MismatchError, match="nothing in the file is for .*new/kernel"):
+    with pytest.raises(cio.MismatchError, match=r"nothing in the file is for .*new/kernel"):
         load(stack(None, "b", "new"), path)
     load(renamed := stack("x", "y", "z"), path)
     assert state(renamed) == state(saved)
