@@ -74,16 +74,17 @@ class Aligner:
             if not words[0][old] or words[0][old] != words[1][new]
         ]
 
-    def _is_given(self, name: str) -> bool:
+    def is_given(self, name: str) -> bool:
+        """Whether a name is not one that Keras makes up."""
         return bool(name) and _bare(_split(name)[0]) not in self._defaults
 
     def _given_names(self, members: Sequence[Member]) -> list[Hashable]:
-        return [self._is_given(member.name) and member.name for member in members]
+        return [self.is_given(member.name) and member.name for member in members]
 
     def _given_words(self, members: Sequence[Member]) -> list[Hashable]:
         """The given names inside each member, which tell apart models that have none."""
         words = [
-            frozenset(filter(self._is_given, {w for p in m.paths for w in p.split("/")[:-1]}))
+            frozenset(filter(self.is_given, {w for p in m.paths for w in p.split("/")[:-1]}))
             for m in members
         ]
         shared = frozenset.intersection(*words) if words else frozenset()
@@ -119,7 +120,7 @@ class Aligner:
 
     def _as_made(self, members: Sequence[Member], group: list[int]) -> list[int] | None:
         names = [members[at].name for at in group]
-        if not all(names) or any(map(self._is_given, names)):
+        if not all(names) or any(map(self.is_given, names)):
             return None
         return sorted(group, key=lambda at: _split(members[at].name))
 
@@ -127,7 +128,7 @@ class Aligner:
         if len(saved) != len(present) and all(self.saved[at].name for at in saved):
             # A given name that only one side has belongs to a layer that came or went.
             plain = [
-                [at for at in left if not self._is_given(members[at].name)]
+                [at for at in left if not self.is_given(members[at].name)]
                 for members, left in ((self.saved, saved), (self.present, present))
             ]
             saved, present = plain

@@ -12,6 +12,12 @@ _LISTS = {
     "weight": "_trainable_variables",
     "state": "_non_trainable_variables",
 }
+_BOOKKEEPING = {
+    *_LISTS.values(),
+    "_layers",
+    "_self_unconditional_checkpoint_dependencies",
+    "_self_unconditional_dependency_names",
+}
 
 
 def is_layer(obj: Any) -> bool:
@@ -49,6 +55,31 @@ def inner_layers(layer: Any) -> dict[str, Any]:
     """The layers directly inside a Keras 3 layer, by their place in it."""
     inner = layer._layers if is_layer(layer) else ()
     return {f"layer_{number}": one for number, one in enumerate(inner)}
+
+
+def routes_in(layer: Any) -> dict[str, list[str | int]]:
+    """By place, the attribute, dict keys and list positions that lead to what a layer holds."""
+    members = {**own_variables(layer), **inner_layers(layer)}
+    if not members or hasattr(layer, "_nodes_by_depth"):  # Its graph orders a functional model.
+        return {}
+    places = {id(member): place for place, member in members.items()}
+    routes: dict[str, list[str | int]] = {}
+    found: list[tuple[list[str | int], Any]] = [
+        ([name], held) for name, held in sorted(vars(layer).items()) if name not in _BOOKKEEPING
+    ]
+    seen = set()
+    for route, held in found:
+        if id(held) in places:
+            routes.setdefault(places[id(held)], route)
+        elif isinstance(held, dict | list | tuple) and id(held) not in seen:
+            seen.add(id(held))
+            steps: Any = map(str, held) if isinstance(held, dict) else range(len(held))
+            for step, item in zip(
+                steps, held.values() if isinstance(held, dict) else held, strict=True
+            ):
+                if id(item) in places or isinstance(item, dict | list | tuple):
+                    found.append(([*route, step], item))
+    return routes
 
 
 def layers_within(layer: Any, skip: Container[int], place: str = "") -> Iterator[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from absl import logging
 
+from checkpoint_io.keras import routes
 from checkpoint_io.keras.alignment import Aligner
 from checkpoint_io.keras.private.derived import EXTRAS, can_have_extras
 from checkpoint_io.keras.private.layers import (
@@ -23,8 +24,9 @@ from checkpoint_io.keras.private.layers import (
     is_layer,
     is_step,
     own_variables,
+    routes_in,
 )
-from checkpoint_io.keras.stored_graph import is_seed, note_of, retired
+from checkpoint_io.keras.stored_graph import full_name, is_seed, note_of, retired
 from checkpoint_io.tf.graph.keras_binding import Binder
 from checkpoint_io.tf.graph.keras_members import Outline, SavedLayers, outline_of, reach
 from checkpoint_io.tf.private import internals
@@ -97,7 +99,7 @@ class LayerMatcher:
         old, new = ([p for p, o in side.items() if o.member.shapes] for side in (saved, present))
         unbuilt = [layer for layer in layers.values() if not _is_built(layer)]
         if unbuilt and len(new) <= len(old) and self._differ(saved, old, present, new):
-            if list(saved) == list(present):
+            if list(saved) == list(present) and not self._has_moved(saved, present):
                 return None
             if len(new) < len(old):
                 self._refuse_unbuilt(unbuilt[0])
@@ -140,6 +142,12 @@ class LayerMatcher:
         }
         rest = [place for place in old if place not in named.values()]
         return pairs | named | dict(zip((p for p in new if p not in named), rest, strict=False))
+
+    def _has_moved(self, saved: Mapping[str, Outline], present: Mapping[str, Outline]) -> bool:
+        """Whether a name that the user gave is in another place than it was."""
+        given = Aligner([], [], self._kinds).is_given
+        was = {o.member.name: place for place, o in saved.items() if given(o.member.name)}
+        return any(was.get(o.member.name, place) != place for place, o in present.items())
 
     @staticmethod
     def _differ(
@@ -184,14 +192,24 @@ class LayerMatcher:
     ) -> None:
         self.layers.append(weakref.ref(layer))
         variables, inner, extras = own_variables(layer), dict[str, dict[str, int | str]](), {}
+        held = routes.as_text(routes_in(layer))
+        weights = {
+            place: full_name(self._graph, ref)
+            if isinstance(ref, int)
+            else names.get(stem + place, "")
+            for place, ref in places.items()
+            if "/" not in place and place not in EXTRAS
+        }
+        paths = {p: "" if is_seed(p) else v.path for p, v in variables.items()}
+        partners = routes.pair_weights(weights, paths, routes.stored(names, stem, weights), held)
         for place, ref in places.items():
             head, slash, rest = place.partition("/")
             if slash:
                 inner.setdefault(head, {})[rest] = ref
             elif place in EXTRAS and isinstance(ref, str):
                 extras[place] = ref
-            elif place in variables:
-                self._binder.bind(ref, variables[place])
+            elif place in partners:
+                self._binder.bind(ref, variables[partners[place]])
             elif not layer.built and not is_seed(place):
                 self._refuse_unbuilt(layer)
         if can_have_extras(layer):
@@ -207,9 +225,11 @@ class LayerMatcher:
             return
         if not hidden and not layer.built:
             self._refuse_unbuilt(layer)
-        pairs = self._pair(saved, hidden, has_branches(layer), skip)
-        if pairs is None:
-            pairs = {place: place for place in saved}
+        pairs: dict[str, str] = {}
+        for old, new in routes.groups(saved, hidden, routes.stored(names, stem, saved), held):
+            sides = {p: saved[p] for p in old}, {p: hidden[p] for p in new}
+            found = self._pair(*sides, has_branches(layer), skip)
+            pairs |= {place: place for place in old} if found is None else found
         for place, partner in pairs.items():
             skip.add(id(hidden[place]))
             self._fill(hidden[place], inner[partner], names, f"{stem}{partner}/", skip)

@@ -8,6 +8,7 @@ see them. A weight that the graph reaches only through an optimizer gets an edge
 from __future__ import annotations
 
 from checkpoint_io.bundle.entries import Label
+from checkpoint_io.keras import routes
 from checkpoint_io.keras.names import labels_of
 from checkpoint_io.keras.private.derived import extras_of
 from checkpoint_io.keras.private.layers import (
@@ -16,6 +17,7 @@ from checkpoint_io.keras.private.layers import (
     layers_within,
     own_variables,
     path_of,
+    routes_in,
 )
 from checkpoint_io.keras.private.optimizers import has_listed_slots, owners_in, trained_by
 from checkpoint_io.keras.stored_graph import KERAS_STATE, add_note, is_seed
@@ -34,6 +36,7 @@ def add_missed(graph: ObjectGraph, with_extras: bool = True) -> None:
         for place, layer in layers_within(graph.objects[number], nodes):
             if place:
                 paths[place] = layer.name
+            paths |= routes.noted(place, routes_in(layer))
             for name, variable in own_variables(layer).items():
                 if id(variable) in nodes:
                     if nodes[id(variable)] not in direct:

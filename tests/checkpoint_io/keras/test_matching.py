@@ -206,3 +206,40 @@ def test_a_vocabulary_that_would_change_the_output_width_is_refused(prefix, k):
     cio.Checkpoint(model=build(WORDS)).write(prefix)
     with pytest.raises(cio.MismatchError, match="built to put out 2"):
         cio.load_weights(build(WORDS[:1]), prefix)
+
+
+class Holder(keras.layers.Layer):
+    def __init__(self, keys, frozen, named):
+        super().__init__()
+        self.towers = {key: [keras.layers.Dense(4)] for key in keys}
+        self.gains = {key: self.add_weight(shape=(4,)) for key in keys}
+        self.biases = [
+            self.add_weight(shape=(4,), name=f"w{n}" if named else None, trainable=n != frozen)
+            for n in range(3)
+        ]
+
+    def call(self, x):
+        for key in sorted(self.towers):
+            x = self.towers[key][0](x) * self.gains[key]
+        return (x + self.biases[0]) * self.biases[1] + self.biases[2]
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_what_dicts_and_lists_hold_is_found_by_key_and_position(prefix, named, compiled):
+    old, new = (
+        keras.Sequential([keras.Input((4,)), Holder(keys, frozen, named)])
+        for keys, frozen in (("qk", None), ("kq", 0))
+    )
+    if compiled:
+        old.compile("adam", "mse")
+        old.train_on_batch(X, X)
+    cio.load_weights(new, cio.Checkpoint(model=old).write(prefix))
+    np.testing.assert_array_equal(new(X), old(X))
+
+
+def test_layers_that_moved_by_name_must_be_built_first(prefix):
+    cio.Checkpoint(model=stack(tf_keras, "ab")).write(prefix)
+    new = tf_keras.Sequential([tf_keras.layers.Dense(4, name=name) for name in "ba"])
+    with pytest.raises(cio.MismatchError, match="build b"):
+        cio.Checkpoint(model=new).read(prefix)
