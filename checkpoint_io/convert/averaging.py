@@ -92,7 +92,11 @@ def _chosen(
         raise ValueError(f"The number of checkpoints must be positive, but is {count!r}.")
     run = runs_in(paths[0], options)[-1]
     if best is None:
-        usable, kind = [each for each in run.checkpoints if each.record.finite], "finite"
+        steps = [each.record.step or 0 for each in run.checkpoints]
+        # Where the step goes back, training began again, perhaps from other weights.
+        start = max((at for at in range(1, len(steps)) if steps[at] < steps[at - 1]), default=0)
+        usable = [each for each in run.checkpoints[start:] if each.record.finite]
+        kind = "finite and from its last start" if start else "finite"
         chosen = usable[-count:]
     else:
         usable, kind = [each for each in run.checkpoints if each.rank is not None], "scored"

@@ -6,6 +6,7 @@ in the folder can be restored from, and is kept for good.
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 import ntpath
@@ -25,9 +26,10 @@ from checkpoint_io.manager.retention import Retention
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage import scheme_of
 from checkpoint_io.storage.base import Folders
-from sharding_policies.errors import printable
+from sharding_policies.errors import listing, printable
 
 _NO_STATE = State("", {})
+_DATA_FILE = re.compile(r"(.*)\.data-[0-9]{5}-of-([0-9]{5})", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,12 +87,14 @@ class Catalog:
 
         def new_state() -> bytes:
             self._read(check_headers=False)
+            self._spare_abandoned(retention)
+            self._warn_if_best_is_lost(record, retention)
             earlier = self._own.pop(record.name, None)
             preserved = earlier is not None and earlier.preserved
             self._own[record.name] = Entry(record, time.time(), preserved=preserved)
             listed = [entry for entry in self._own.values() if entry.is_listed]
             after, self._last_preserved = retention.apply(
-                listed, self._last_preserved or 0, damaged
+                listed, self._last_preserved or 0, damaged | self._lacking_files(listed)
             )
             for entry in after:
                 self._own[entry.record.name] = entry
@@ -113,6 +117,31 @@ class Catalog:
             except OSError as error:
                 self._warn(f"Could not delete the expired {name}; remove it by hand: {error!r}")
 
+    def _spare_abandoned(self, retention: Retention) -> None:
+        """A restart with other arguments may be a slip, which must not cost a run its best."""
+        earlier = self.noted_rules()
+        records = [entry.record for entry in self._own.values() if entry.is_listed]
+        if earlier and (names := retention.abandons(earlier, records)):
+            for name in names:
+                self._own[name] = dataclasses.replace(self._own[name], preserved=True)
+            self._warn(
+                f"The retention rules of {self._folder} have changed. What the earlier ones chose "
+                f"is kept until you delete it: {listing(names)}."
+            )
+
+    def _warn_if_best_is_lost(self, record: Record, retention: Retention) -> None:
+        best = retention.ranked([entry.record for entry in self._own.values()])[: retention.best]
+        for old in (old for old in best if old.name == record.name):
+            if retention.ranked([record]) and retention.ranked([record, old])[0] is old:
+                self._warn(
+                    f"{old.name} was among the best, and a worse save has reused its number."
+                )
+
+    def _lacking_files(self, listed: Sequence[Entry]) -> set[str]:
+        """The scored checkpoints that have lost a data file, and so must not displace others."""
+        names = (entry.record.name for entry in listed if entry.record.metrics)
+        return {name for name in names if name not in self._complete}
+
     def forget_metrics(self) -> None:
         """Stops the present checkpoints from counting as the best."""
         for name, entry in self._own.items():
@@ -131,6 +160,10 @@ class Catalog:
             inner = os.path.dirname(self._name)
             files = self._files.names(self._path(inner) if inner else self._folder)
             present = {os.path.join(inner, n[:-6]) for n in files if n.endswith(".index")}
+            shards = collections.Counter(m.groups() for m in map(_DATA_FILE.fullmatch, files) if m)
+            self._complete = {
+                os.path.join(inner, n) for (n, of), k in shards.items() if k == int(of)
+            }
             listed = {self._resolve(path, present): stamp for path, stamp in state.stamps.items()}
             latest = state.latest and self._resolve(state.latest, present)
             self._notes = Notes.parse(state.comments)

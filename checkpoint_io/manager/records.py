@@ -119,7 +119,7 @@ class Notes:
         return self._managers.get(manager, {}).get("last_preserved")
 
     def rules(self, manager: str) -> Mapping[str, Any] | None:
-        """The manager's retention rules. They explain a listing, and never delete anything."""
+        """The manager's retention rules. Nothing is ever deleted because of them."""
         return self._managers.get(manager, {}).get("rules")
 
     def standing(self, manager: str, name: str) -> tuple[bool, bool]:

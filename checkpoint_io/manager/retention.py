@@ -44,6 +44,15 @@ class Retention:
                 found.setdefault(record.name, []).append(rule)
         return found
 
+    def abandons(self, earlier: Retention, records: Sequence[Record]) -> list[str]:
+        """The best and the milestones of earlier rules, if these drop or change that rule."""
+        ranks_alike = self.best and (self.metric, self.maximize) == (
+            earlier.metric,
+            earlier.maximize,
+        )
+        changed = {"best": not ranks_alike, "keep_every": self.every != earlier.every}
+        return [n for n, why in earlier.reasons(records).items() if any(map(changed.get, why))]
+
     def apply(
         self, listed: Sequence[Entry], last_preserved: float, damaged: Container[str] = ()
     ) -> tuple[list[Entry], float]:
