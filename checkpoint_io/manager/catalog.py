@@ -6,7 +6,6 @@ in the folder can be restored from, and is kept for good.
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import math
 import ntpath
@@ -29,7 +28,7 @@ from checkpoint_io.storage.base import Folders
 from sharding_policies.errors import listing, printable
 
 _NO_STATE = State("", {})
-_DATA_FILE = re.compile(r"(.*)\.data-[0-9]{5}-of-([0-9]{5})", re.DOTALL)
+_DATA_FILE = re.compile(r"(.*)\.data-[0-9]{5}-of-[0-9]{5}", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,9 +137,9 @@ class Catalog:
                 )
 
     def _lacking_files(self, listed: Sequence[Entry]) -> set[str]:
-        """The scored checkpoints that have lost a data file, and so must not displace others."""
+        """The scored checkpoints that have lost their data, and so must not displace others."""
         names = (entry.record.name for entry in listed if entry.record.metrics)
-        return {name for name in names if name not in self._complete}
+        return {name for name in names if name not in self._with_data}
 
     def forget_metrics(self) -> None:
         """Stops the present checkpoints from counting as the best."""
@@ -160,10 +159,9 @@ class Catalog:
             inner = os.path.dirname(self._name)
             files = self._files.names(self._path(inner) if inner else self._folder)
             present = {os.path.join(inner, n[:-6]) for n in files if n.endswith(".index")}
-            shards = collections.Counter(m.groups() for m in map(_DATA_FILE.fullmatch, files) if m)
-            self._complete = {
-                os.path.join(inner, n) for (n, of), k in shards.items() if k == int(of)
-            }
+            # The count in a data file's name can exceed the number of files, so it proves nothing.
+            matches = filter(None, map(_DATA_FILE.fullmatch, files))
+            self._with_data = {os.path.join(inner, match[1]) for match in matches}
             listed = {self._resolve(path, present): stamp for path, stamp in state.stamps.items()}
             latest = state.latest and self._resolve(state.latest, present)
             self._notes = Notes.parse(state.comments)

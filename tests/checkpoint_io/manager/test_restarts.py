@@ -38,3 +38,13 @@ def test_an_average_does_not_reach_back_past_a_new_start(tmp_path):
     run(tmp_path / "run", {8: 0.1, 12: 0.1, 4: 0.1}, max_to_keep=3)
     with pytest.raises(cio.CheckpointError, match="from its last start"):
         cio.average(tmp_path / "run", tmp_path / "mean", last=2)
+
+
+def test_a_best_that_was_saved_twice_in_a_store_stays(moto_store):
+    options = cio.CheckpointOptions(storage_options=moto_store.options)
+    checkpoint = cio.Checkpoint(v=tf.Variable(1.0))
+    manager = cio.CheckpointManager(checkpoint, moto_store.folder, 1, keep_best=1, options=options)
+    for number, loss in [(1, 0.2), (1, 0.1), (2, 0.5), (3, 0.6)]:
+        manager.save(number, metrics={"loss": loss})
+    assert manager.best_checkpoint.endswith("ckpt-1")
+    assert cio.verify(manager.best_checkpoint, storage_options=moto_store.options).ok
