@@ -134,10 +134,11 @@ def common_start(paths: Iterable[Sequence[str]]) -> list[str]:
 def slot_kind(name: str) -> str:
     """The "momentum" of "adam/dense_kernel_momentum", or the "m" of "Adam/m/dense/kernel"."""
     parts = name.partition(":")[0].split("/")
-    if len(parts) > 2:
+    # Keras 3 joins a weight's path into the last part, and scopes a wrapped optimizer twice.
+    if len(parts) > 2 and parts[-1].count("_") < 2:
         if len(parts[0]) == 1:  # tf_keras leaves out its own name when it is built directly.
             return parts[0]
-        return parts[-1] if len(parts[-1]) <= 2 else parts[1]
+        return parts[-1] if len(parts[-1]) <= 2 else re.sub(r"_[0-9]+$", "", parts[1])
     return parts[-1].rpartition("_")[2]
 
 

@@ -20,9 +20,11 @@ from checkpoint_io.keras.progress import Progress
 from checkpoint_io.keras.stored_graph import TRAINING_STATE
 from checkpoint_io.manager import finding as paths
 from checkpoint_io.manager.catalog import Catalog
+from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.records import Record
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage.local.store import LocalStorage
+from checkpoint_io.tf.options import settings_of
 
 TURNS = 300
 DEEP = "[" * 5000 + "]" * 5000
@@ -231,9 +233,8 @@ TRAINING = {"version": 1, "progress": PROGRESS, "callbacks": {"E": {"wait": 1, "
 
 
 def training_state(prefix, text):
-    return SavedState(
-        cio.save(prefix, {TRAINING_STATE: text}, durable=False), cio.CheckpointOptions()
-    )
+    cio.save(prefix, {TRAINING_STATE: text}, durable=False)
+    return SavedState(open_bundle(prefix, settings_of(cio.CheckpointOptions())))
 
 
 def test_a_mutated_training_state(prefix):
@@ -254,7 +255,7 @@ def test_a_mutated_training_state(prefix):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"progress": PROGRESS | {"history": [[4, 10**15]]}}, "more epochs than the run"),
+        ({"progress": PROGRESS | {"history": [[4, 10**15]]}}, "more steps than the run"),
         ({"progress": PROGRESS | {"epoch": "3"}}, "epoch is not a count"),
         ({"callbacks": {"E": {"wait": "x"}}}, "wait is not a number"),
     ],

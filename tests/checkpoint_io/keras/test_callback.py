@@ -103,7 +103,7 @@ def test_a_changed_architecture_gives_a_report(tmp_path):
         return keras.Sequential([keras.Input((6,)), *(keras.layers.Dense(n) for n in widths)])
 
     fit(cio.ShardedCheckpoint(tmp_path), [1], model=model(4, 1, 1))
-    with pytest.raises(cio.MismatchError, match=r"(?s)unused: .*mismatched: .*\(6, 4\).*\(6, 5\)"):
+    with pytest.raises(cio.MismatchError, match=r"(?s)missing: .*dense.*kernel.*unused: "):
         fit(cio.ShardedCheckpoint(tmp_path), model=model(5, 1))
     with pytest.raises(cio.MismatchError, match="missing: "):
         fit(cio.ShardedCheckpoint(tmp_path), model=model(4, 1, 1, 1))

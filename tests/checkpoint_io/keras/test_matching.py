@@ -243,3 +243,25 @@ def test_layers_that_moved_by_name_must_be_built_first(prefix):
     new = tf_keras.Sequential([tf_keras.layers.Dense(4, name=name) for name in "ba"])
     with pytest.raises(cio.MismatchError, match="build b"):
         cio.Checkpoint(model=new).read(prefix)
+
+
+OPTIMIZERS = {
+    **dict.fromkeys(["Adadelta", "Adafactor", "Adagrad", "Adamax", "Ftrl", "Lion", "Nadam"], ()),
+    "AdamW": (("amsgrad", True), ("use_ema", True)),
+    "RMSprop": (("centered", True), ("momentum", 0.5)),
+}
+
+
+@both
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("saver", [cio.Checkpoint, tf.train.Checkpoint], ids=["ours", "stock"])
+def test_every_slot_of_an_optimizer_comes_back(prefix, k, name, saver):
+    old, new = (stack(k, [None, None]) for _ in range(2))
+    for model in (old, new):
+        model.compile(getattr(k.optimizers, name)(**dict(OPTIMIZERS[name])), "mse")
+        model.optimizer.build(model.trainable_variables)
+    for number, variable in enumerate(old.optimizer.variables):
+        variable.assign(tf.cast(tf.fill(variable.shape, number + 1), variable.dtype))
+    by_checkpoint(new, saver(model=old).write(prefix))
+    for restored, saved in zip(new.optimizer.variables, old.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(restored.numpy(), saved.numpy())

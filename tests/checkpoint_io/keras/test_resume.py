@@ -93,6 +93,7 @@ def test_other_optimizers(library, optimizer, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_mirrored_strategy(library, tmp_path, cpus):
     with tf.distribute.MirroredStrategy(cpus[:2]).scope():
@@ -102,6 +103,7 @@ def test_mirrored_strategy(library, tmp_path, cpus):
     assert resumed[1]["loss"] == pytest.approx(unbroken[1]["loss"])
 
 
+@pytest.mark.slow
 def test_real_processes_that_are_killed(tmp_path):
     def run(folder, stop_at, how, *scenarios):
         command = [
