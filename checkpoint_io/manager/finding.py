@@ -27,6 +27,7 @@ _BY_START = {
     b"\x93NUMPY": "a single NumPy array. Put it in an .npz to convert it",
     b"\x80": "a pickle, which is never loaded",
 }
+_MOST_POINTER_BYTES = 1024
 _BY_ENDING = {
     ".keras": "a Keras archive (.keras). Use load_weights, or: shardwright convert",
     ".weights.json": "an index of Keras weights. Use load_weights, or: shardwright convert",
@@ -119,10 +120,15 @@ def _by_number(name: str) -> tuple[str, int]:
     return (match[1], int(match[2] or 0)) if match else (name, 0)
 
 
-def _ends(place: Location, path: str) -> tuple[bytes, bytes]:
+def _size(place: Location, path: str) -> int:
     size = place.storage.size(path)
     if not scheme_of(path) and not os.path.isfile(path):  # Opening a pipe would wait for ever.
         raise _not_a_checkpoint(path, "not a regular file")
+    return size
+
+
+def _ends(place: Location, path: str) -> tuple[bytes, bytes]:
+    size = _size(place, path)
     count = min(size, 32)
     return place.storage.read(path, 0, count), place.storage.read(path, size - count, count)
 
@@ -145,5 +151,7 @@ def _not_a_checkpoint(path: str, kind: str) -> CheckpointError:
 
 def refuse_pointer(place: Location) -> None:
     """Refuses a Git LFS pointer that stands in for a file."""
-    if _ends(place, place.path)[0].startswith(_LFS):
+    # In one read, since a save may replace the file at any moment.
+    is_small = _size(place, place.path) <= _MOST_POINTER_BYTES
+    if is_small and place.storage.read_whole(place.path).startswith(_LFS):
         raise _not_a_checkpoint(place.path, _BY_START[_LFS])

@@ -103,6 +103,14 @@ def test_the_object_graph_and_keys_are_those_of_stock(tmp_path, cpus):
     for saver in ("stock", "ours"):
         loaded = stock_load(save_with(saver, str(tmp_path / saver), None, **objects))
         graph = internals.TrackableObjectGraph.FromString(loaded.pop(OBJECT_GRAPH_KEY))
+        # Ours adds notes, the names of Keras weights, and edges from layers to their weights.
+        graph.DiscardUnknownFields()
+        for node in graph.nodes:
+            for edge in [c for c in node.children if ".KERAS_STATE" in c.local_name]:
+                node.children.remove(edge)
+            for attribute in node.attributes:
+                if attribute.checkpoint_key.startswith(("keras3/", "parts/")):
+                    attribute.ClearField("full_name")
         found[saver] = graph, {key: bits(value) for key, value in loaded.items()}
     assert found["ours"] == found["stock"]
 
