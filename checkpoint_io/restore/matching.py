@@ -62,6 +62,7 @@ class Matcher:
         *,
         has_values: bool = False,
         alias: str | None = None,
+        may_cast: bool = False,
     ) -> Match | None:
         """Finds the values for a target, stored under `key` or else under `alias`.
 
@@ -78,7 +79,7 @@ class Matcher:
         full = _filled(shape, stored.shape)
         problems = []
         if dtype is not stored.dtype:
-            allowed = bool(rules and (rules.cast is True or ruled is dtype))
+            allowed = may_cast or bool(rules and (rules.cast is True or ruled is dtype))
             problems.append((_dtype_problem(stored.dtype, dtype, allowed), Fault.DTYPE))
         if full != stored.shape:
             resize = rules.resize if rules else None

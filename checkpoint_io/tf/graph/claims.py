@@ -10,6 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.experimental import dtensor
 
+from checkpoint_io.keras.stored_graph import is_seed
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.tf.distribute.dtensors import DVariableTarget
 from checkpoint_io.tf.distribute.servers import ServerTarget, is_remote
@@ -43,12 +44,14 @@ class Claims:
             dims, box = parse_spec(spec)
         else:
             dims = None if shape is None else _dims(shape)
+        # The dtype of a seed differs between Keras versions.
         match = self._matcher.match(
             key,
             None if dtype is None else dtypes.BY_CODE[dtype.base_dtype.as_datatype_enum],
             dims,
             has_values=True,
             alias=self._aliases.get(key),
+            may_cast=is_seed(key),
         )
         return None if match is None else (match, box or match.box)
 
