@@ -28,7 +28,6 @@ from checkpoint_io.storage.base import Folders
 from sharding_policies.errors import listing, printable
 
 _NO_STATE = State("", {})
-_DATA_FILE = re.compile(r"(.*)\.data-[0-9]{5}-of-[0-9]{5}", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,8 +159,8 @@ class Catalog:
             files = self._files.names(self._path(inner) if inner else self._folder)
             present = {os.path.join(inner, n[:-6]) for n in files if n.endswith(".index")}
             # The count in a data file's name can exceed the number of files, so it proves nothing.
-            matches = filter(None, map(_DATA_FILE.fullmatch, files))
-            self._with_data = {os.path.join(inner, match[1]) for match in matches}
+            matches = filter(None, map(entries.DATA_FILE.fullmatch, files))
+            self._with_data = {os.path.join(inner, match["prefix"]) for match in matches}
             listed = {self._resolve(path, present): stamp for path, stamp in state.stamps.items()}
             latest = state.latest and self._resolve(state.latest, present)
             self._notes = Notes.parse(state.comments)
