@@ -12,6 +12,7 @@ os.environ["NO_GCE_CHECK"] = "true"
 import pytest
 
 import sharding_policies as sp
+from checkpoint_io.storage.local.store import LocalStorage
 
 pytest_plugins = ["tests.servers"]
 
@@ -43,3 +44,18 @@ def warnings_logged(caplog):
         for record in caplog.records
         if record.name == "absl" and record.levelname == "WARNING"
     ]
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    """The size of each read from a local data file, none of which goes past the page cache."""
+    sizes, read_into = [], LocalStorage.read_into
+
+    def counting(self, path, offset, buffers):
+        if ".data-" in path:
+            sizes.append(sum(memoryview(buffer).nbytes for buffer in buffers))
+        read_into(self, path, offset, buffers)
+
+    monkeypatch.setattr(LocalStorage, "read_into", counting)
+    monkeypatch.setattr(LocalStorage, "is_uncached", lambda *_: False)
+    return sizes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from checkpoint_io.bundle import checksums, strings, variants
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.bundle.table import ReadAt
 from checkpoint_io.errors import Fault, FormatError
+from checkpoint_io.restore.bypassing import Bypass
 from checkpoint_io.restore.ranges import Chunk, Need, StringSink, Want
 from checkpoint_io.runtime.parallel import Bytes, CrowdLock, Scratch
 from checkpoint_io.runtime.settings import Meter
@@ -23,10 +23,6 @@ from sharding_policies.geometry import Box
 
 _MISMATCH = "checksum mismatch"
 VANISHED = "it shrank or vanished"
-# Filling the page cache holds up only a disk that is faster than this, in bytes a second. A slower
-# one is read through the cache, which then serves the next load too.
-_FAST_DISK = 1 << 30
-_TRIAL_SECONDS = 0.2
 
 
 class Flaw(NamedTuple):
@@ -51,7 +47,7 @@ class Fetcher:
         self._checked: set[tuple[StoredPiece, Hashable]] = set()
         # The lengths of the last large string piece, which is often read in many parts.
         self._framing: tuple[StoredPiece, strings.Framing] | None = None
-        self._lead = _TRIAL_SECONDS  # By which the reads past the cache are ahead of a fast disk.
+        self._bypass = Bypass(storage.read_threads)
 
     def trusts(self, need: Need) -> bool:
         """Whether a part is wanted of a piece that has only one checksum, and has passed it."""
@@ -66,17 +62,16 @@ class Fetcher:
         scratch: Scratch,
         on_flaw: OnFlaw,
         meter: Meter | None,
-        once: bool,
+        repeats: int | None,
     ) -> None:
-        """Does one read, which covers all chunks of the group. `once` says that none repeats it."""
+        """Does one read, which covers all chunks of the group. See `BundleReader.read`."""
         first = group[0]
         path = self._data_path(first.need.piece.shard)
         try:
             views: Sequence[Bytes | None] = [None]  # Large strings are read as they are decoded.
             is_small = first.stop - first.start <= checksums.BLOCK_BYTES
             if len(group) > 1 or is_small or first.need.tensor.dtype.itemsize:
-                uncached = self._read_uncached(path, group, scratch) if once else None
-                views = uncached or self._read(path, group, scratch)
+                views = self._read(path, group, scratch, repeats)
             with self._crowd.guard(len(group)):
                 for chunk, view in zip(group, views, strict=True):
                     if view is not None and chunk.need.tensor.dtype.itemsize:
@@ -101,25 +96,31 @@ class Fetcher:
             else:
                 on_flaw(Flaw(need, need.piece.box, _MISMATCH))
 
-    def _read_uncached(
-        self, path: str, group: Sequence[Chunk], scratch: Scratch
-    ) -> Sequence[Bytes] | None:
-        """Reads into `scratch`, since no target is aligned as direct I/O needs, and copies."""
+    def _read(
+        self, path: str, group: Sequence[Chunk], scratch: Scratch, repeats: int | None
+    ) -> Sequence[Bytes]:
         origin, size = group[0].start, group[-1].stop - group[0].start
-        if self._lead < 0 or size < checksums.BLOCK_BYTES // 4:
-            return None
-        start = time.perf_counter()
-        data = self._storage.read_uncached(path, origin, size, scratch)
-        if data is None:
-            return None
-        self._lead += size * self._storage.read_threads / _FAST_DISK - (time.perf_counter() - start)
+        if (
+            repeats is None
+            or size < checksums.BLOCK_BYTES // 4
+            or not self._storage.is_uncached(path, origin + size // 2)
+        ):
+            return self._read_plainly(path, group, scratch)
+        is_past = self._bypass.pays(repeats)
+        with self._bypass.timing(size, is_past):
+            return (self._read_afresh if is_past else self._read_plainly)(path, group, scratch)
+
+    def _read_afresh(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes]:
+        """Reads into `scratch`, since no target is aligned as direct I/O needs, and copies."""
+        origin = group[0].start
+        data = self._storage.read_afresh(path, origin, group[-1].stop - origin, scratch)
         views = [data[chunk.start - origin : chunk.stop - origin] for chunk in group]
         for chunk, view in zip(group, views, strict=True):
             if chunk.direct is not None:
                 chunk.direct[:] = view
         return views
 
-    def _read(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes | None]:
+    def _read_plainly(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes]:
         """Reads into the targets where it can, and into `scratch` between them."""
         origin = position = group[0].start
         if len(group) == 1 and group[0].direct is not None:

@@ -140,7 +140,7 @@ def _check(
         total = sum(reader.stored_bytes(key, box) for key, box, _ in reads)
     meter = Meter(reader.settings.progress, total)
     if verify:
-        reader.read(wanted, meter)
+        reader.read(wanted, meter, repeats=1)
         _on_their_hosts(rest, lambda target: target.verify(reader))
     else:
         reader.check(wanted)
@@ -164,14 +164,14 @@ def _fill(
     requests = [
         r for t in in_place for match, box in t.parts for r in match.requests(box, t.memory())
     ]
-    reader.read(requests, meter, once=True)
+    reader.read(requests, meter, repeats=0)
     del requests
     for lender in in_place:
         lender.finish()
 
     upload(
         [target for target in targets if isinstance(target, OnDevice)],
-        lambda wanted, threads: reader.read(wanted, meter, threads=threads, once=True),
+        lambda wanted, threads: reader.read(wanted, meter, threads=threads, repeats=0),
         reader.location.storage.read_threads,
         budget,
         changed.append,

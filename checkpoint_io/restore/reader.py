@@ -138,14 +138,15 @@ class BundleReader:
         meter: Meter | None = None,
         on_damage: OnDamage | None = None,
         threads: int | None = None,
-        once: bool = False,
+        repeats: int | None = None,
     ) -> None:
         """Fills each request's array, casting to its dtype. Damage raises, or goes to a handler.
 
-        `once` says that no other pass over these bytes follows, so they need not be cached.
+        `repeats` is how many more passes over these bytes follow, if that is known. Only then may
+        they be read past the page cache.
         """
         report = on_damage or self.refuse
-        self._fetch(self._resolve(requests, report), meter, report, threads, once)
+        self._fetch(self._resolve(requests, report), meter, report, threads, repeats)
 
     def read_strings(self, key: str, box: Box, sink: StringSink, meter: Meter) -> None:
         """Hands a box of strings to `sink` in batches, on this thread.
@@ -180,7 +181,7 @@ class BundleReader:
         meter: Meter | None,
         report: OnDamage,
         threads: int | None,
-        once: bool = False,
+        repeats: int | None = None,
     ) -> None:
         storage, fetcher = self._storage, self._fetcher
 
@@ -196,7 +197,7 @@ class BundleReader:
         with explained("read", self.prefix), admitted as workers:
             run_jobs(
                 merge(chunks, read_bytes, storage.gap_bytes),
-                lambda group, scratch: fetcher.fetch(group, scratch, on_flaw, meter, once),
+                lambda group, scratch: fetcher.fetch(group, scratch, on_flaw, meter, repeats),
                 workers,
             )
         for need in needs:

@@ -162,12 +162,12 @@ class Storage(Folders):
         """One spelling for all paths that may lead to one place, to compare them by."""
         return os.path.realpath(path)
 
-    def read_uncached(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes | None:
-        """Reads past a cache that lacks the bytes. None if it has them, or cannot be passed."""
-        return None
+    def is_uncached(self, path: str, offset: int) -> bool:
+        """Whether `read_into` would have to fill a cache to get at this byte."""
+        return False
 
     def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
-        """Some bytes of a file from the medium itself, where a cache could hide damage."""
+        """Some bytes of a file from the medium itself, past a cache that may hide damage."""
         buffer = scratch.take(size)
         self.read_into(path, offset, [buffer])
         return buffer

@@ -48,9 +48,8 @@ class LocalStorage(Storage):
                         raise EOFError(path)
                     view = view[count:]
 
-    def read_uncached(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes | None:
-        lacking = page_cache.lacks(path, offset + size // 2)
-        return read_direct(path, offset, size, scratch) if lacking else None
+    def is_uncached(self, path: str, offset: int) -> bool:
+        return page_cache.lacks(path, offset)
 
     def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
         data = read_direct(path, offset, size, scratch)

@@ -7,24 +7,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.storage.local.store import LocalStorage
 from tests.support import VALUE, bits, random_array, restore_with, run_python, save_with, stock_load
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    """The size of each read from a data file."""
-    sizes, read_into = [], LocalStorage.read_into
-
-    def counting(self, path, offset, buffers):
-        if ".data-" in path:
-            sizes.append(sum(memoryview(buffer).nbytes for buffer in buffers))
-        read_into(self, path, offset, buffers)
-
-    monkeypatch.setattr(LocalStorage, "read_into", counting)
-    # Otherwise what the page cache lacks is read another way, and goes uncounted.
-    monkeypatch.setattr(LocalStorage, "read_uncached", lambda *_: None)
-    return sizes
 
 
 def test_whatever_numpy_can_view(prefix):

@@ -13,7 +13,6 @@ from checkpoint_io.bundle.variants import Variant
 from checkpoint_io.cli.main import main
 from checkpoint_io.convert import bands
 from checkpoint_io.save import writer
-from checkpoint_io.storage.local.store import LocalStorage
 from tests.support import bits, data_files, flip, random_array, stock_read
 
 MIB = 1 << 20
@@ -27,21 +26,14 @@ POLICIES = {
 
 
 @pytest.fixture
-def passes(monkeypatch):
+def passes(bytes_read, monkeypatch):
     """Runs an action, and returns how many times over it read a checkpoint's data."""
-    sizes, read_into = [], LocalStorage.read_into
-
-    def counted(self, path, offset, buffers):
-        sizes.append(sum(map(len, buffers)) * (".data-" in path))
-        read_into(self, path, offset, buffers)
 
     def run(prefix, action):
-        sizes.clear()
+        bytes_read.clear()
         action()
-        return sum(sizes) / sum(map(os.path.getsize, data_files(prefix)))
+        return sum(bytes_read) / sum(map(os.path.getsize, data_files(prefix)))
 
-    monkeypatch.setattr(LocalStorage, "read_into", counted)
-    monkeypatch.setattr(LocalStorage, "read_uncached", lambda *_: None)  # It would go uncounted.
     for module in (writer, bands):  # So that small tensors can be larger than the budget.
         monkeypatch.setattr(module, "LEAST_HELD", MIB)
     monkeypatch.setattr(writer, "_OVERHANG_BYTES", MIB // 4)

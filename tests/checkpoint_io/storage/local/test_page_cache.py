@@ -5,9 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import checkpoint_io as cio
-from checkpoint_io.restore import fetching
+from checkpoint_io.restore import bypassing
 from checkpoint_io.storage.local import page_cache
 from checkpoint_io.storage.local.store import LocalStorage
 from tests.support import bits, data_files, flip
@@ -83,8 +84,8 @@ def save_cold(prefix):
 
 @pytest.mark.parametrize("disk", ["fast", "slow"])
 def test_a_load_fills_the_cache_only_from_a_slow_disk(disk, prefix, monkeypatch):
-    monkeypatch.setattr(fetching, "_TRIAL_SECONDS", 0)
-    monkeypatch.setattr(fetching, "_FAST_DISK", 1 if disk == "fast" else 1 << 60)
+    monkeypatch.setattr(bypassing, "_SAMPLES", 1)
+    monkeypatch.setattr(bypassing, "_FAST_DISK", 1 if disk == "fast" else 1 << 60)
     monkeypatch.setattr(LocalStorage, "read_threads", 1)
     path = save_cold(prefix)
     for _ in range(2):
@@ -93,11 +94,28 @@ def test_a_load_fills_the_cache_only_from_a_slow_disk(disk, prefix, monkeypatch)
     assert page_cache.lacks(path, 20 * MIB) == (disk == "fast")
 
 
-def test_damage_is_found_past_the_cache(prefix):
+@pytest.mark.parametrize("is_past", [False, True])
+def test_a_restore_finds_damage_on_either_way_before_it_changes_anything(
+    is_past, prefix, monkeypatch
+):
+    monkeypatch.setattr(bypassing.Bypass, "pays", lambda *_: is_past)
+    variables = {key: tf.Variable(np.zeros_like(array)) for key, array in ARRAYS.items()}
+    checkpoint, options = (
+        cio.Checkpoint(**variables),
+        cio.CheckpointOptions(rules=cio.RestoreRules()),
+    )
     path = save_cold(prefix)
-    flip(path, 5 * MIB)
+    checkpoint.read(prefix, options)
+    assert all(bits(variables[key].numpy()) == bits(array) for key, array in ARRAYS.items())
+    assert page_cache.lacks(path, 20 * MIB) == is_past
+
+    variables["b"].assign(np.zeros_like(ARRAYS["b"]))
+    flip(path, 30 * MIB)
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     with pytest.raises(cio.CorruptCheckpointError, match="checksum mismatch in b"):
         cio.load(prefix)
+    with pytest.raises(tf.errors.DataLossError, match="checksum mismatch in b"):
+        checkpoint.read(prefix, options)
+    assert not variables["b"].numpy().any()
