@@ -63,6 +63,8 @@ class GraphLoader(Loader):
         except BaseException:
             coordinator.withdraw()
             raise
+        finally:
+            coordinator.leaves = None  # Deferred restores may come from several threads at once.
         return LoadStatus(coordinator, None, view, self._options)
 
     def _match_objects(self, coordinator: Coordinator, view: Any) -> None:

@@ -92,7 +92,7 @@ def _is_one_of(obj: Any, classes: Container[type]) -> bool:
 def of_trackable(obj: Any) -> Holding | Any | None:
     """The holding or `DVariable` behind a plain or Keras variable, or None for other objects."""
     if _is_one_of(obj, internals.PLAIN_VARIABLES):
-        return of_variable(obj)
+        return _of_replicas([obj], False)
     return of_variable(obj.value) if _is_one_of(obj, variable_classes()) else None
 
 
@@ -132,11 +132,15 @@ def of_variable(variable: Any) -> Holding | Any | None:
             return None
         replicas = list(variable._values)
         everywhere = getattr(variable.distribute_strategy.extended, "_num_workers", 1) > 1
+    return _of_replicas(replicas, everywhere)
+
+
+def _of_replicas(replicas: Sequence[Any], everywhere: bool) -> Holding | None:
     first = replicas[0]
-    if "CUSTOM" in first.device:
+    if "CUSTOM" in (device := first.device):
         return None
     handles = [replica.handle for replica in replicas]
-    return Holding(handles, first.device, first.dtype, first.shape, on_every_worker=everywhere)
+    return Holding(handles, device, first.dtype, first.shape, on_every_worker=everywhere)
 
 
 def parts_of(variable: Any, key: str) -> Sequence[Any]:

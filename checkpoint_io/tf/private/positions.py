@@ -46,8 +46,8 @@ class _Metadata:
         dtypes = {code: tf.as_dtype(code) for code in used}
         return {key: dtypes[tensor.dtype.code] for key, tensor in self._tensors.items()}
 
-    def get_variable_to_shape_map(self) -> dict[str, list[int]]:
-        return {key: list(tensor.shape) for key, tensor in self._tensors.items()}
+    def get_variable_to_shape_map(self) -> dict[str, tuple[int, ...]]:
+        return {key: tensor.shape for key, tensor in self._tensors.items()}
 
 
 class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
@@ -68,6 +68,8 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
         self.loader = loader
         self.withdrawn = False
         self.slot_shapes: dict[int, Any] = {}  # The shape of each slot's own variable.
+        # The variables that `_Child` has claimed by key, or None where it must leave them alone.
+        self.leaves: dict[str, Any] | None = None if self.slot_restorations else {}
 
     def restore_saveables(
         self,
@@ -76,6 +78,8 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
         registered_savers: Mapping[str, Any] | None = None,
         reader: Any = None,
     ) -> list[Any]:
+        if self.leaves:
+            tensor_saveables, self.leaves = {**self.leaves, **tensor_saveables}, {}
         self.loader.restore(tensor_saveables, python_positions, registered_savers or {})
         return []
 
@@ -112,17 +116,16 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
     __slots__ = ()
 
     def create_child_position(self, node_id: int) -> Position:
-        return Position(self._checkpoint, node_id)
+        kind = Position if self._checkpoint.leaves is None else _Child
+        return kind(self._checkpoint, node_id)
 
     def gather_ops_or_named_saveables(self) -> Any:
-        attributes, obj = self.object_proto.attributes, self.trackable
-        if len(attributes) == 1 and attributes[0].name == VALUE:
-            key = attributes[0].checkpoint_key
+        key, obj = _variable_key(self.object_proto), self.trackable
+        if key is not None:
+            if (held := _holding(obj)) is not None:
+                return (), {key: held}, (), {}
             if is_uninitialized(obj):
                 return (), keras_claims(self._checkpoint.loader, {key: obj}), (), {}
-            held = holdings.of_trackable(obj)
-            if held is not None and not internals.get_registered_saver_name(obj):
-                return (), {key: held}, (), {}
         self._checkpoint.loader.visit(self._proto_id, obj)
         return super().gather_ops_or_named_saveables()
 
@@ -140,7 +143,9 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
 
     def value_shape(self) -> Any:
         like = self._checkpoint.slot_shapes.get(self._proto_id)
-        return super().value_shape() if like is None else like
+        if like is None and (stored := super().value_shape()) is not None:
+            return list(stored)
+        return like
 
     def value_tensors(self, shape_and_slices: Mapping[str, str] | None = None) -> Any:
         if getattr(self, "has_non_trivial_reshard_callback", bool)():
@@ -164,6 +169,56 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
             coordinator.slot_shapes[slot_variable_id] = variable.shape
         optimizer = _SlotMaker(optimizer_object)
         return super().create_slot_variable_position(optimizer, variable, slot_variable_id, *args)
+
+
+class _Child(Position):
+    """Claims an ordinary variable as it is bound, where TensorFlow would queue it for a visit.
+
+    With thousands of variables those visits, which find nothing more, are a third of a restore.
+    """
+
+    __slots__ = ()
+
+    def bind_object(self, trackable: Any) -> bool:
+        """Returns whether TensorFlow should visit the object."""
+        coordinator, number = self._checkpoint, self._proto_id
+        node = coordinator.object_graph_proto.nodes[number]
+        if (
+            coordinator.leaves is None
+            or number in coordinator.matched_proto_ids
+            or node.children
+            or (key := _variable_key(node)) is None
+            or (held := _holding(trackable)) is None
+        ):
+            return bool(super().bind_object(trackable))
+        coordinator.matched_proto_ids.add(number)
+        coordinator.object_by_proto_id[number] = trackable
+        trackable._maybe_initialize_trackable()
+        if trackable._update_uid < coordinator.restore_uid:
+            trackable._update_uid = coordinator.restore_uid
+            coordinator.leaves[key] = held
+        return False
+
+    def restore(self, trackable: Any, reader: Any = None) -> None:
+        """Restores an object that was missing at first, which no visit of its parent follows."""
+        self.__class__ = Position
+        self.restore(trackable, reader)
+
+
+def _variable_key(node: Any) -> str | None:
+    """The key of a node that holds one variable's value, and nothing else."""
+    attributes = node.attributes
+    if len(attributes) == 1 and (only := attributes[0]).name == VALUE:
+        return str(only.checkpoint_key)
+    return None
+
+
+def _holding(obj: Any) -> Any | None:
+    """The buffers of a variable that has some, and is restored in the ordinary way."""
+    if type(obj) is not internals.ResourceVariable and is_uninitialized(obj):
+        return None
+    held = holdings.of_trackable(obj)
+    return None if held is None or internals.get_registered_saver_name(obj) else held
 
 
 def keras_claims(loader: Loader, variables: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from sharding_policies.geometry import Box
 
 def is_on_accelerators(holding: Holding, match: Match) -> bool:
     """Whether a variable holds numbers, and only on accelerators of this process."""
+    if "/device:CPU:" in holding.device:  # Asking for the task costs more than all the rest.
+        return False
     task = internals.local_task()
     return (
         is_accelerator(holding.device, task)
