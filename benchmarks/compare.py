@@ -1,6 +1,6 @@
 """Shardwright beside its peers. Run: make bench
 
-Each save, and each pair of a warm and a cold restore, gets a fresh process. Contenders take turns.
+Each save and each restore gets a fresh process, as after a restart. Contenders take turns.
 """
 
 import collections
@@ -45,20 +45,18 @@ def save_trial(workload, name, folder):
     return {"save_s": seconds, "save_mib": mib}, sample(variables)
 
 
-def restore_trial(workload, name, folder):
+def restore_trial(workload, name, folder, is_cold):
     variables, contender = set_up(workload, name, folder, seed=2)
-    files = list(filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*")))
-    for path in files:
+    contender.cold = is_cold
+    for path in filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*")):
         with path.open("rb", buffering=0) as file:
-            while file.read(1 << 20):
+            if is_cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while not is_cold and file.read(1 << 20):
                 pass
     seconds, mib = measure(contender.restore)
-    restored, contender.cold = sample(variables), True
-    for path in files:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    cold_seconds, _ = measure(contender.restore)
-    return {"restore_s": seconds, "restore_mib": mib, "cold_restore_s": cold_seconds}, restored
+    found = {"cold_restore_s": seconds} if is_cold else {"restore_s": seconds, "restore_mib": mib}
+    return found, sample(variables)
 
 
 def background_trial(workload, name, folder):
@@ -90,10 +88,11 @@ def background_trial(workload, name, folder):
 def one_round(workload, name):
     with tempfile.TemporaryDirectory(dir=FOLDER.value) as folder:
         found, saved = in_fresh_process(save_trial, workload, name, folder)
-        times, restored = in_fresh_process(restore_trial, workload, name, folder)
-        if restored != saved and not name.startswith("bare disk"):
-            raise RuntimeError(f"{name} restored other values than it saved")
-        found |= times
+        for is_cold in (True, False):
+            times, restored = in_fresh_process(restore_trial, workload, name, folder, is_cold)
+            if restored != saved and not name.startswith("bare disk"):
+                raise RuntimeError(f"{name} restored other values than it saved")
+            found |= times
     if workload == "gpt2" and name in IN_BACKGROUND:
         with tempfile.TemporaryDirectory(dir=FOLDER.value) as folder:
             found |= in_fresh_process(background_trial, workload, name, folder)
