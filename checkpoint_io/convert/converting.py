@@ -92,7 +92,7 @@ def convert(
             resharding.write_copy(reader, SaveJob(target, layout, sources, settings))
             return len(sources), [target.path]
         _require_local(target)
-        matches = _portable(reader, resharding.select(reader, rules, drop_optimizer), rules)
+        matches = _portable(reader, resharding.select(reader, rules, drop_optimizer, names), rules)
         if names:
             matches = naming.under_names(matches, rules)
         reader.check(request for match in matches for request in match.requests(match.box))

@@ -20,7 +20,7 @@ from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.manager.records import Record
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.rules import RestoreRules, require_rules
+from checkpoint_io.restore.rules import RestoreRules, require_rules, warn_of_idle
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
@@ -104,8 +104,10 @@ def refuse_existing(file: Location, overwrite: bool) -> None:
         raise CheckpointError(f"{printable(file.path)} exists. {_OVERWRITE}", Fault.BAD_PATH)
 
 
-def select(reader: BundleReader, rules: RestoreRules | None, drop_optimizer: bool) -> list[Match]:
-    """The tensors to carry over, without the object graph."""
+def select(
+    reader: BundleReader, rules: RestoreRules | None, drop_optimizer: bool, names: bool = False
+) -> list[Match]:
+    """The tensors to carry over, without the object graph. `names` will stand for their keys."""
     dropped = {OBJECT_GRAPH_KEY}
     reader.attach_names()
     if drop_optimizer and isinstance(reader, KerasReader):
@@ -119,6 +121,10 @@ def select(reader: BundleReader, rules: RestoreRules | None, drop_optimizer: boo
                 Fault.BAD_PATH,
             )
         dropped |= graphs.keys_of(graph, optimizer_nodes(graph))
+    if rules is not None:
+        warn_of_idle(
+            rules, [naming.name_of(t) if names else t.key for t in reader.tensors.values()]
+        )
     return [m for m in Matcher(reader, rules).match_all() if m.stored.key not in dropped]
 
 
@@ -135,7 +141,7 @@ def plan_copy(
     With `names` for keys there is no object graph, since it describes the old keys.
     """
     policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
-    matches = select(reader, rules, drop_optimizer)
+    matches = select(reader, rules, drop_optimizer, names)
     if names:
         matches = naming.under_names(matches, rules)
     sources: list[Source] = []

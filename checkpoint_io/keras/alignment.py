@@ -35,6 +35,7 @@ class Member(NamedTuple):
     shapes: tuple[str, ...]  # Of its state, sorted.
     kind: str = ""  # Its class, where order is known only among the layers of one class.
     excused: bool = False  # Whether the rules ask for none of its state.
+    excluded: bool = False  # Whether `exclude` itself, and not a narrow `include`, says so.
 
 
 def pair_layers(
@@ -50,7 +51,8 @@ def pair_layers(
     """The saved place for each present one, and the names of the layers that are ambiguous.
 
     `wirings` has each side's names in the order of their connections, which outranks the order
-    of the lists. With `skips`, a layer that has a new name gets no partner. See `Aligner` too.
+    of the lists. A layer that has a new name gets no partner with `skips`, or if it is excluded by
+    that name. See `Aligner` too.
     """
     orders = [(list(saved), list(present), same_places)]
     was, now = ({name: at for at, name in enumerate(dict.fromkeys(side))} for side in wirings)
@@ -69,9 +71,10 @@ def pair_layers(
         if not (aligner := Aligner(*members, kinds, branching, same)).ambiguous:
             break
     for at in aligner.renamed():
-        if skips:
+        was_left_out = aligner.saved[aligner.pairs[at]].excused
+        if skips or (aligner.present[at].excluded and not was_left_out):
             del aligner.pairs[at]
-        else:
+        elif not was_left_out:
             names = aligner.present[at].name, aligner.saved[aligner.pairs[at]].name
             message = "The layer %s takes the values of %s, which was in its place."
             logging.warning(message, *map(printable, names))

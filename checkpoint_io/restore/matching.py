@@ -168,6 +168,10 @@ class Matcher:
         """Whether the rules ask for a tensor, of the checkpoint or of the model."""
         return self._rules is None or self._rules._selects(info)
 
+    def excludes(self, info: TensorInfo) -> bool:
+        """Whether `exclude` names a tensor."""
+        return self._rules is not None and self._rules._excludes(info)
+
     def report(self, also_missing: Mapping[str, str] | None = None) -> RestoreReport:
         """What has been matched so far. `also_missing` gives the names of more targets by key."""
         self._reader.attach_names()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal
 
 from absl import logging
@@ -70,19 +70,30 @@ class RestoreRules:
 
     def _selects(self, tensor: TensorInfo) -> bool:
         included = self._include is None or any(test(tensor) for test in self._include)
-        return included and not any(test(tensor) for test in self._exclude)
+        return included and not self._excludes(tensor)
+
+    def _excludes(self, tensor: TensorInfo) -> bool:
+        return any(test(tensor) for test in self._exclude)
 
     def _cast_for(self, tensor: TensorInfo) -> DType | None:
         return next((dtype for test, dtype in self._casts if test(tensor)), None)
 
 
+def _each_rename(rules: RestoreRules) -> dict[Any, _Renamer]:
+    mapping = rules.rename if isinstance(rules.rename, Mapping) else {}
+    return {old: _renamer({old: new}) for old, new in mapping.items()}
+
+
+def warn_of_idle(rules: RestoreRules, keys: Collection[str]) -> None:
+    """Warns of each rename that changes none of the keys."""
+    for old, step in _each_rename(rules).items():
+        if all(step(key) == key for key in keys):
+            logging.warning("The rename of %r changes no key.", old)
+
+
 def warn_of_shadowed(rules: RestoreRules, keys: Iterable[str]) -> None:
     """Warns of each rename that an earlier one keeps from a key, since only the first applies."""
-    steps = (
-        {old: _renamer({old: new}) for old, new in rules.rename.items()}
-        if isinstance(rules.rename, Mapping)
-        else {}
-    )
+    steps = _each_rename(rules)
     applied, blocked, lost = set(), dict[str, Any](), set()
     for key in keys if len(steps) > 1 else ():
         matching = [old for old, step in steps.items() if step(key) != key]

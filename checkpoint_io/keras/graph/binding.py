@@ -31,6 +31,10 @@ class Binder:
         """Whether the rules ask for a tensor."""
         return bool(self._loader.matcher.selects(info))
 
+    def excludes(self, info: TensorInfo) -> bool:
+        """Whether `exclude` names a tensor."""
+        return bool(self._loader.matcher.excludes(info))
+
     def refuse(self, what: str, problem: str) -> None:
         """Makes the restore fail before anything changes."""
         self._loader.matcher.refuse(what, problem)

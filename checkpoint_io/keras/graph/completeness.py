@@ -54,7 +54,6 @@ def require_complete(loader: Loader, prefix: str, weights_of: str | None = None)
     """
     graph, matcher, unpaired = loader.graph, loader.matcher, unpaired_in(loader)
     slots = loader.keras.slots if loader.keras else None
-    report = matcher.report({info.key: info.name for _, info in unpaired})
     spare = graphs.keys_of(graph, slots.spare if slots else ())
     asked = [
         (obj, info)
@@ -71,6 +70,7 @@ def require_complete(loader: Loader, prefix: str, weights_of: str | None = None)
         inside = {n for start in starts for n in graphs.reachable(graph, start, bool)}
         beside = set(range(len(graph.nodes))) - inside
         spare |= graphs.keys_of(graph, beside | loader.optimizer_nodes)
+    report = matcher.report({info.key: info.name for _, info in asked})
     new_keys = {tensor.key: key for key, tensor in matcher.available.items()}
     unused = tuple(
         key

@@ -148,7 +148,8 @@ class LayerMatcher:
         for place in places:
             member, infos, _ = outlines[place]
             excused = bool(infos) and not any(map(self._binder.selects, infos))
-            members[place] = member._replace(excused=excused)
+            excluded = excused and all(map(self._binder.excludes, infos))
+            members[place] = member._replace(excused=excused, excluded=excluded)
         return members
 
     def _refuse_unbuilt(self, *layers: Any) -> None:

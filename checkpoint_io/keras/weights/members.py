@@ -24,7 +24,8 @@ def member_of(
     """A stored or present layer that has these weights."""
     shapes = tuple(sorted(str(tuple(weight.shape)) for weight in weights))
     excused = bool(weights) and not any(map(rules._selects, weights))
-    return Member(name, [weight.name for weight in weights], shapes, kind, excused)
+    excluded = excused and all(map(rules._excludes, weights))
+    return Member(name, [weight.name for weight in weights], shapes, kind, excused, excluded)
 
 
 def pair_or_refuse(

@@ -194,6 +194,14 @@ def test_renaming_keeps_keras_state_that_is_outside_the_graph(name, run):
     assert bits(fresh.seed_generator.state) == bits(saved.seed_generator.state)
 
 
+def test_a_rename_that_changes_no_key_warns(run):
+    cio.save("a", {"old/w": np.ones(2)})
+    said = run("reshard", "a", "b", "--rename", "old=new", "--rename", "typo=other")
+    assert "The rename of 'typo' changes no key." in said
+    assert "'old'" not in said
+    assert list(cio.load("b")) == ["new/w"]
+
+
 def test_renamed_and_cast_checkpoints_restore_with_stock(run):
     def layer(dtype=tf.float32, value=0):
         return {"w": tf.Variable(tf.cast([value], dtype))}

@@ -108,6 +108,18 @@ def test_given_names_outrank_order(path):
     assert state(renamed.layers[0]) == state(saved.layers[2])
 
 
+def test_a_new_head_of_the_old_shape_takes_nothing_if_either_name_is_excluded(path):
+    saved, model = stack("body", "head"), stack("body", "other")
+    saved.save_weights(path)
+    skip_without_names(path)
+    head = state(model.layers[1])
+    with pytest.raises(cio.MismatchError, match=r"no place for .*head/kernel"):
+        load(model, path, exclude="other")
+    for exclude in ("head", ["head", "other"]):
+        load(model, path, exclude=exclude)
+        assert state(model) == state(saved.layers[0]) + head
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
