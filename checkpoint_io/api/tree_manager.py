@@ -60,7 +60,7 @@ class TreeManager:
     """Keeps numbered checkpoints of a tree in one folder, for as long as any rule keeps them.
 
     Args:
-        directory: A folder, or an s3:// or gs:// URL.
+        directory: A folder, or the URL of one in a bucket.
         max_to_keep: How many of the latest checkpoints to keep; None keeps all.
         keep_best: Also keep this many with the best `metric` passed to `save`.
         metric: The name of that metric.

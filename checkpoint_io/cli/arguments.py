@@ -12,10 +12,10 @@ from typing import Any
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET
 from sharding_policies.sizes import parse_size
 
-_PATH = "a prefix, one of its files, a manager's or SavedModel's folder, or an s3:// or gs:// URL"
+_PATH = "a prefix, one of its files, a manager's or SavedModel's folder, or a URL"
 _OTHER_PATHS = {
     "DST": "where to write",
-    "FOLDER": "a manager's folder, or its s3:// or gs:// URL",
+    "FOLDER": "a manager's folder, or its URL",
     "SRC...": "the checkpoints, or with --last or --best, a manager's folder",
 }
 
@@ -61,7 +61,7 @@ def _runner(module: str, function: str) -> Callable[[argparse.Namespace], bool]:
 def _add_common(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
-        "--storage-options", type=_json_object, metavar="JSON", help="for s3fs or gcsfs"
+        "--storage-options", type=_json_object, metavar="JSON", help="for the URL's client"
     )
 
 
@@ -152,7 +152,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     reshard = command("reshard", "rewriting", "Rewrite a checkpoint under a policy.", "SRC", "DST")
     convert = command(
-        "convert", "rewriting", "Convert to or from .safetensors or .npz.", "SRC", "DST"
+        "convert",
+        "rewriting",
+        "Convert to or from .safetensors or .npz, or from Keras files.",
+        "SRC",
+        "DST",
     )
     for sub in (plan, reshard, convert):
         _add_policy(sub, required=sub is plan)

@@ -7,10 +7,13 @@ import datetime
 from collections.abc import Sequence
 from typing import Any
 
+from absl import logging
+
 from checkpoint_io.cli import choices, metric_plots, output
 from checkpoint_io.convert.averaging import average
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.manager.listing import Listed, runs_in
+from checkpoint_io.manager.mirror import best_note
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Settings
 from sharding_policies.errors import printable
@@ -25,6 +28,8 @@ def run_list(args: argparse.Namespace) -> bool:
     runs, settings = runs_in(args.folder, args.storage_options), choices.settings_from(args)
     rows = [_facts(listed, settings) for run in runs for listed in run.checkpoints]
     ranking = runs[-1].ranking
+    if away := [record for run in runs for record in run.elsewhere.values()]:
+        logging.warning("%s", best_note.only_in_mirror(away, args.folder))
     if args.plot:
         metric_plots.draw(runs[-1], args.plot)
     if args.json:

@@ -19,7 +19,9 @@ from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.keras.stored_graph import TRAINING_STATE
 from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.manager.listing import runs_in
+from checkpoint_io.manager.mirror import best_note
 from checkpoint_io.manager.records import Record
+from checkpoint_io.manager.retention import Retention
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
@@ -102,6 +104,14 @@ def _chosen(
     else:
         usable, kind = [each for each in run.checkpoints if each.rank is not None], "scored"
         chosen = [each for each in usable if (each.rank or 0) < count]
+        if away := [record for rank, record in run.elsewhere.items() if rank < count]:
+            raise best_note.only_in_mirror(away, os.fsdecode(paths[0]))
+        if run.keeps_best is not None and run.keeps_best < count <= len(usable):
+            logging.warning(
+                "The run keeps %d of its best, so these are only the best that are left: %s.",
+                run.keeps_best,
+                printable(listing([_with_score(each.record, run.ranking) for each in chosen], 20)),
+            )
     if len(usable) < count:
         raise CheckpointError(
             f"{count} checkpoints were asked for, but {printable(os.fsdecode(paths[0]))} has "
@@ -111,6 +121,10 @@ def _chosen(
     if ruined := [each.record.name for each in run.checkpoints if not each.record.finite]:
         logging.warning("Leaving out %s: training had blown up.", printable(listing(ruined)))
     return [each.place.path for each in chosen]
+
+
+def _with_score(record: Record, ranking: Retention) -> str:
+    return f"{record.name} ({ranking.metric}={record.metrics[ranking.metric]:.5g})"
 
 
 def _oldest_first(readers: list[BundleReader]) -> list[BundleReader]:

@@ -14,6 +14,7 @@ from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.manager.catalog import Catalog
 from checkpoint_io.manager.finding import expand
+from checkpoint_io.manager.mirror import best_note
 from checkpoint_io.manager.records import Entry, Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.runtime import background
@@ -42,6 +43,9 @@ class Run:
     name: str
     ranking: Retention
     checkpoints: Sequence[Listed]
+    # Those of its best that only its mirror has, by their rank.
+    elsewhere: Mapping[int, Record]
+    keeps_best: int | None  # How many of the best its rules keep, if they have deleted others.
 
 
 def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[Run]:
@@ -83,7 +87,8 @@ def _run(folder: Location, name: str) -> Run:
     kept = rules.reasons([e.record for e in own.values() if e.is_listed]) if rules else {}
     last = next((r for r in reversed(records) if r.metric in r.metrics), Record("", 0))
     ranking = Retention(metric=last.metric, maximize=bool(last.maximize))
-    ranks = {record.name: rank for rank, record in enumerate(ranking.ranked(records))}
+    noted = best_note.read(folder, name)
+    ranks = {r.name: rank for rank, r in enumerate(ranking.ranked([*noted, *records]))}
     latest = next((each for each in catalog.view.candidates if each in own), None)
     listed = [
         Listed(
@@ -96,7 +101,9 @@ def _run(folder: Location, name: str) -> Run:
         )
         for record in records
     ]
-    return Run(name, ranking, listed)
+    elsewhere = {ranks[record.name]: record for record in noted if record.name in ranks}
+    has_deleted = any(record.order > len(records) for record in records)
+    return Run(name, ranking, listed, elsewhere, rules.best if rules and has_deleted else None)
 
 
 def _reasons(entry: Entry, rules: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from absl import logging
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, MismatchError
 from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import giving_way, history
+from checkpoint_io.manager.mirror import best_note, giving_way, history
 from checkpoint_io.manager.mirror.mirror import Mirror
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
@@ -72,6 +72,7 @@ class Manager:
         self.catalog = Catalog(files, folder, name)
         self.leads = True
         self._files, self._folder, self._directory = files, folder, directory
+        self._name = name
         self._damaged: set[str] = set()
         self._told: View | None = None  # The leader's view, on the other workers.
         self._mirror = None
@@ -154,6 +155,16 @@ class Manager:
     def best(self) -> Record | None:
         """The record with the best metric."""
         return next(iter(self.retention.ranked(self.records)), None)
+
+    def find_best(self) -> str | None:
+        """The prefix of the run's best, even if that is in a mirror that only the folder knows."""
+        if isinstance(self._files, Storage):
+            local = Location(self._files, self._folder)
+            noted = best_note.read(local, self._name)
+            for record in self.retention.ranked([*noted, *self.records])[:1]:
+                if record in noted:
+                    return best_note.follow(record, local)
+        return self.path(best.name) if (best := self.best) else None
 
     def rank_by(self, metric: str | None = None, maximize: bool | None = None) -> None:
         """Sets the ranking. What is None follows the newest checkpoint that has a score."""

@@ -13,7 +13,7 @@ from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.keras.stored_graph import TRAINING_STATE, is_seed
 from checkpoint_io.keras.weights.from_h5 import load_keras_file
-from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.manager.finding import find_checkpoint, open_bundle
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.options import CheckpointOptions, own_copy, settings_of
 from checkpoint_io.restore.report import RestoreReport
@@ -58,17 +58,25 @@ def load_weights(
         loaded.append(_with_report(prefix, _load(checkpoint, prefix, own)))
 
     with backend.errors():
-        if which == "latest" and is_keras_file(text):
+        is_one = (
+            os.path.isfile(text) or locate(entries.index_path(text), own.storage_options).exists()
+        )
+        if which == "best" and (is_one or is_keras_file(text)):
+            raise CheckpointError(
+                f'{printable(text)} is one checkpoint, and "best" needs the folder of a run.',
+                Fault.BAD_PATH,
+            )
+        if is_keras_file(text):
             return _with_report(text, load_keras_file(model, text, own))
-        if which == "latest" and locate(entries.index_path(text), own.storage_options).exists():
-            read(text)
+        if is_one:
+            read(find_checkpoint(text).path if os.path.isfile(text) else text)
             return loaded[0]
         manager = backend.open_manager(text, "ckpt", Retention(), own)
         manager.rank_by()
         if which == "latest":
             manager.restore(backend.state(checkpoint, own, read=read))
-        elif manager.best:
-            read(manager.path(manager.best.name))
+        elif best := manager.find_best():
+            read(best)
         if not loaded:
             kind = "checkpoint" if which == "latest" else "checkpoint with a monitored metric"
             raise CheckpointError(f"There is no {kind} in {printable(text)}.", Fault.MISSING)

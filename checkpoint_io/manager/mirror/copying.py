@@ -10,7 +10,7 @@ from absl import logging
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, FormatError
 from checkpoint_io.manager import catalog
 from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import history, place
+from checkpoint_io.manager.mirror import best_note, history, place
 from checkpoint_io.manager.mirror.catalog import MirrorCatalog
 from checkpoint_io.manager.mirror.courier import FinalError, OutdatedError
 from checkpoint_io.manager.mirror.giving_way import Patience
@@ -117,6 +117,8 @@ class Copier:
             if goal.has_saved and newest.identity not in self.unsound:
                 raise FinalError(self._is_ahead(saves[-1].record, newest), Fault.BAD_PATH)
             return []
+        if goal.has_saved:
+            self._note_best(saves, rules)
         records = [save.record for save in saves]
         wanted = {n for n, why in rules.reasons(records).items() if why != ["recent"]}
         wanted |= {r.name for r in (*records[-1:], *[r for r in records if r.finite][-1:])}
@@ -128,6 +130,14 @@ class Copier:
             and name not in goal.done
             and not self._has_arrived(save, there)
         ]
+
+    def _note_best(self, saves: list[Save], rules: Retention) -> None:
+        """A folder that takes no note is still copied."""
+        try:
+            best_note.update(self._local, self._name, self._mirror.path, saves, rules)
+        except CheckpointError as error:
+            message = "The folder may not show that the mirror has better checkpoints. %s"
+            logging.log_first_n(logging.WARNING, message, 1, error)
 
     def _is_ahead(self, theirs: Record, ours: Record) -> str:
         return printable(

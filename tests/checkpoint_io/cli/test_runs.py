@@ -115,6 +115,12 @@ def test_stock_tensorflow_restores_an_average(choice, mean, count, tmp_path, com
     assert (stock.w[0], stock.count, stock.mask[1]) == (mean, count, -math.inf)
 
 
+def test_an_average_of_more_than_the_kept_best_warns(tmp_path, warnings_logged):
+    train(tmp_path, max_to_keep=1, keep_best=1, metric="loss")
+    cio.average(tmp_path, tmp_path / "mean", best=2)
+    assert "only the best that are left: ckpt-2 (loss=1), ckpt-6 (loss=6)" in warnings_logged()[-1]
+
+
 def test_narrow_floats_are_summed_wide_however_they_are_cut(tmp_path):
     rng, prefixes, terms = np.random.default_rng(0), [], []
     for number in range(3):

@@ -99,6 +99,25 @@ def test_a_renamed_layer_takes_the_values_in_its_place_unless_mismatches_are_ski
 
 
 @both
+def test_a_new_head_of_the_old_shape_takes_nothing_if_either_name_is_excluded(
+    prefix, k, warnings_logged
+):
+    def load(exclude):
+        options = cio.CheckpointOptions(rules=cio.RestoreRules(exclude=exclude))
+        cio.load_weights(new, prefix, options=options)
+
+    old, new = stack(k, ["body", "head"]), stack(k, ["body", "other"])
+    cio.Checkpoint(model=old).write(prefix)
+    head = values(new.layers[1:])
+    with pytest.raises(cio.MismatchError, match=r"(?s)unused.*head/kernel"):
+        load("other")
+    for exclude in ("head", ["head", "other"]):
+        load(exclude)
+        assert values(new.layers) == values(old.layers[:1]) + head
+    assert "takes the values" not in str(warnings_logged())
+
+
+@both
 def test_one_named_layer_may_come_as_another_goes(prefix, k):
     old, new = stack(k, [None, None, "head"]), stack(k, ["adapter", None, None])
     options = cio.CheckpointOptions(rules=cio.RestoreRules(skip_mismatch=True))
@@ -270,3 +289,16 @@ def test_a_resume_refuses_to_swap_an_optimizer_for_one_without_slots(tmp_path, o
     by_callback(old, str(tmp_path))
     with pytest.raises(cio.MismatchError, match="momentum"):
         by_callback(new, str(tmp_path))
+
+
+def test_load_weights_says_what_a_path_is(tmp_path):
+    old, new = stack(keras, "ab"), stack(keras, "ab")
+    prefix = cio.Checkpoint(model=old).save(tmp_path / "ckpt")
+    for path in (f"{prefix}.index", tmp_path / "checkpoint"):
+        assert cio.load_weights(new, path) == prefix
+    assert values(new.layers) == values(old.layers)
+    with pytest.raises(cio.CheckpointError, match='is one checkpoint, and "best" needs'):
+        cio.load_weights(new, prefix, "best")
+    (tmp_path / "model.safetensors").write_bytes(bytes(64))
+    with pytest.raises(cio.CheckpointError, match="shardwright convert"):
+        cio.load_weights(new, tmp_path / "model.safetensors")
