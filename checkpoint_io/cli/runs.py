@@ -13,7 +13,6 @@ from checkpoint_io.cli import choices, metric_plots, output
 from checkpoint_io.convert.averaging import average
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.manager.listing import Listed, runs_in
-from checkpoint_io.manager.mirror import best_note
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Settings
 from sharding_policies.errors import printable
@@ -28,13 +27,16 @@ def run_list(args: argparse.Namespace) -> bool:
     runs, settings = runs_in(args.folder, args.storage_options), choices.settings_from(args)
     rows = [_facts(listed, settings) for run in runs for listed in run.checkpoints]
     ranking = runs[-1].ranking
-    if away := [record for run in runs for record in run.elsewhere.values()]:
-        logging.warning("%s", best_note.only_in_mirror(away, args.folder))
+    for run in runs:
+        if away := {r.name: r for r in [*run.best_elsewhere(1), *run.note.ahead[-1:]]}:
+            logging.warning("%s", run.note.refusal(list(away.values())))
     if args.plot:
         metric_plots.draw(runs[-1], args.plot)
     if args.json:
         mode = ("max" if ranking.maximize else "min") if ranking.metric else None
-        output.print_json({"metric": ranking.metric or None, "mode": mode, "checkpoints": rows})
+        report = {"metric": ranking.metric or None, "mode": mode, "checkpoints": rows}
+        mirrored = [record.name for run in runs for record in run.note.records]
+        output.print_json({**report, "only_in_mirror": mirrored})
     else:
         _print_table([_HEADINGS, *map(_cells, rows)])
         for problem in filter(None, (row["problem"] for row in rows)):

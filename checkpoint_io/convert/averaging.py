@@ -19,7 +19,7 @@ from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.keras.stored_graph import TRAINING_STATE
 from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.manager.listing import runs_in
-from checkpoint_io.manager.mirror import best_note
+from checkpoint_io.manager.mirror.history import is_after
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.restore.reader import BundleReader
@@ -101,11 +101,14 @@ def _chosen(
         usable = [each for each in run.checkpoints[start:] if each.record.finite]
         kind = "finite and from its last start" if start else "finite"
         chosen = usable[-count:]
+        first = chosen[0].record if len(chosen) == count else None
+        if away := [r for r in run.note.records if r.finite and not (first and is_after(first, r))]:
+            raise run.note.refusal(away[-count:])
     else:
         usable, kind = [each for each in run.checkpoints if each.rank is not None], "scored"
         chosen = [each for each in usable if (each.rank or 0) < count]
-        if away := [record for rank, record in run.elsewhere.items() if rank < count]:
-            raise best_note.only_in_mirror(away, os.fsdecode(paths[0]))
+        if away := run.best_elsewhere(count):
+            raise run.note.refusal(away)
         if run.keeps_best is not None and run.keeps_best < count <= len(usable):
             logging.warning(
                 "The run keeps %d of its best, so these are only the best that are left: %s.",

@@ -14,7 +14,7 @@ from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.manager.catalog import Catalog
 from checkpoint_io.manager.finding import expand
-from checkpoint_io.manager.mirror import best_note
+from checkpoint_io.manager.mirror import folder_note
 from checkpoint_io.manager.records import Entry, Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.runtime import background
@@ -43,9 +43,13 @@ class Run:
     name: str
     ranking: Retention
     checkpoints: Sequence[Listed]
-    # Those of its best that only its mirror has, by their rank.
-    elsewhere: Mapping[int, Record]
+    note: folder_note.Note  # What only its mirror has.
     keeps_best: int | None  # How many of the best its rules keep, if they have deleted others.
+
+    def best_elsewhere(self, count: int) -> list[Record]:
+        """Those of its `count` best that only its mirror has."""
+        records = self.note.around([each.record for each in self.checkpoints])
+        return [r for r in self.ranking.ranked(records)[:count] if r in self.note.records]
 
 
 def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[Run]:
@@ -85,10 +89,9 @@ def _run(folder: Location, name: str) -> Run:
     records = [record for record in catalog.view.records if record.name in own]
     rules = catalog.noted_rules()
     kept = rules.reasons([e.record for e in own.values() if e.is_listed]) if rules else {}
-    last = next((r for r in reversed(records) if r.metric in r.metrics), Record("", 0))
-    ranking = Retention(metric=last.metric, maximize=bool(last.maximize))
-    noted = best_note.read(folder, name)
-    ranks = {r.name: rank for rank, r in enumerate(ranking.ranked([*noted, *records]))}
+    note = folder_note.read(folder, name, catalog.contents)
+    ranking = Retention.ranking_of(note.around(records))
+    ranks = {r.name: rank for rank, r in enumerate(ranking.ranked(note.around(records)))}
     latest = next((each for each in catalog.view.candidates if each in own), None)
     listed = [
         Listed(
@@ -101,9 +104,8 @@ def _run(folder: Location, name: str) -> Run:
         )
         for record in records
     ]
-    elsewhere = {ranks[record.name]: record for record in noted if record.name in ranks}
-    has_deleted = any(record.order > len(records) for record in records)
-    return Run(name, ranking, listed, elsewhere, rules.best if rules and has_deleted else None)
+    has_deleted = any(record.order > len(note.around(records)) for record in records)
+    return Run(name, ranking, listed, note, rules.best if rules and has_deleted else None)
 
 
 def _reasons(entry: Entry, rules: list[str]) -> list[str]:

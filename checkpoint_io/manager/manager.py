@@ -14,7 +14,7 @@ from absl import logging
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, MismatchError
 from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import best_note, giving_way, history
+from checkpoint_io.manager.mirror import folder_note, giving_way, history
 from checkpoint_io.manager.mirror.mirror import Mirror
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
@@ -75,6 +75,8 @@ class Manager:
         self._name = name
         self._damaged: set[str] = set()
         self._told: View | None = None  # The leader's view, on the other workers.
+        self._is_afresh = False  # Whether the next save is the first of a fresh start.
+        self._heeds_note = mirror is None  # Until it has been looked at once.
         self._mirror = None
         if mirror is not None:
             if not isinstance(files, Storage):
@@ -153,18 +155,19 @@ class Manager:
 
     @property
     def best(self) -> Record | None:
-        """The record with the best metric."""
+        """The record with the best metric. The first call warns if a mirror has a better one."""
+        if self._heeds_note:
+            self._heeds_note, note = False, self.note()
+            if better := note.best_among(self.records, self.retention):
+                logging.warning("%s", note.refusal([better], "Pass mirror= to count it."))
         return next(iter(self.retention.ranked(self.records)), None)
 
-    def find_best(self) -> str | None:
-        """The prefix of the run's best, even if that is in a mirror that only the folder knows."""
-        if isinstance(self._files, Storage):
-            local = Location(self._files, self._folder)
-            noted = best_note.read(local, self._name)
-            for record in self.retention.ranked([*noted, *self.records])[:1]:
-                if record in noted:
-                    return best_note.follow(record, local)
-        return self.path(best.name) if (best := self.best) else None
+    def note(self) -> folder_note.Note:
+        """What the folder says that it lacks, for a reader that has not been given the mirror."""
+        if not isinstance(self._files, Storage):
+            return folder_note.Note()
+        local = Location(self._files, self._folder)
+        return folder_note.read(local, self._name, self.catalog.contents)
 
     def rank_by(self, metric: str | None = None, maximize: bool | None = None) -> None:
         """Sets the ranking. What is None follows the newest checkpoint that has a score."""
@@ -184,7 +187,7 @@ class Manager:
     def start_afresh(self) -> None:
         """Begins anew without a restore. The present checkpoints stop counting as the best."""
         self.catalog.forget_metrics()
-        self._told = None
+        self._told, self._is_afresh, self._heeds_note = None, True, False
         if self._mirror:
             self._mirror.start_afresh()
 
@@ -214,6 +217,7 @@ class Manager:
                 placed = dataclasses.replace(self._placed(record), finite=is_finite())
                 write(dataclasses.replace(placed, name=os.path.basename(name)).to_json())
                 self._damaged.discard(name)
+                self._is_afresh = False
                 self._as_leader(teams(), lambda: self._list(placed, retention, state.durable))
                 state.saved(self.prefix_for(number))
 
@@ -231,7 +235,8 @@ class Manager:
         if last and last.name == record.name and not last.time:
             known.remove(last)
             last = known[-1] if known else None
-        return (self._mirror.place if self._mirror else history.following)(record, last, known)
+        record = (self._mirror.place if self._mirror else history.following)(record, last, known)
+        return dataclasses.replace(record, since=record.order) if self._is_afresh else record
 
     @shielded
     def _list(self, record: Record, retention: Retention, durable: bool) -> None:
@@ -280,7 +285,7 @@ class Manager:
     def _join(self) -> None:
         """After a restore, the run is the mirror's, which catches up with what a kill left out."""
         if self._mirror and self.leads:
-            self._mirror.join()
+            self._mirror.join(self.retention, self._damaged)
             self._mirror.offer(self.retention, self._damaged)
 
     def _look(self) -> None:

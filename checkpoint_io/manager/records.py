@@ -23,9 +23,10 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "run": (str,),
     "began": (int,),
     "resumes": (int,),
+    "since": (int,),
 }
 # What the records of earlier releases lack.
-_ADDED_FIELDS = {"order": 0, "finite": True, "run": "", "began": 0, "resumes": 0}
+_ADDED_FIELDS = {"order": 0, "finite": True, "run": "", "began": 0, "resumes": 0, "since": 0}
 _RULE_TYPES: dict[str, tuple[type, ...]] = {
     "latest": (int, type(None)),
     "best": (int,),
@@ -53,6 +54,7 @@ class Record:
     run: str = ""
     began: int = 0
     resumes: int = 0  # Rises each time that the run goes on from what its mirror has.
+    since: int = 0  # The order of the save with which training last began afresh within the run.
 
     @property
     def origin(self) -> tuple[int, str]:

@@ -20,9 +20,20 @@ class Retention:
     every: int | None = None
     hours: float | None = None
 
+    @classmethod
+    def ranking_of(cls, records: Sequence[Record]) -> Retention:
+        """Ranks as the newest of these that has a score was ranked."""
+        last = next((r for r in reversed(records) if r.metric in r.metrics), Record("", 0))
+        return cls(metric=last.metric, maximize=bool(last.maximize))
+
     def ranked(self, records: Sequence[Record]) -> list[Record]:
-        """Those with a value for the metric, best first. The older wins a tie; NaN never wins."""
-        scores = ((r, r.metrics.get(self.metric, math.nan)) for r in records if r.finite)
+        """Those with a value for the metric, best first. The older wins a tie; NaN never wins.
+
+        What a fresh start has discarded does not count, even if a stale disk brings it back.
+        """
+        starts = dict(sorted((r.run, r.since) for r in records))
+        live = (r for r in records if r.finite and r.since == starts[r.run])
+        scores = ((r, r.metrics.get(self.metric, math.nan)) for r in live)
         scored = [record for record, score in scores if not math.isnan(score)]
         return sorted(scored, key=lambda r: r.metrics[self.metric], reverse=self.maximize)
 

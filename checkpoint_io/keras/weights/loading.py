@@ -72,11 +72,14 @@ def load_weights(
             read(find_checkpoint(text).path if os.path.isfile(text) else text)
             return loaded[0]
         manager = backend.open_manager(text, "ckpt", Retention(), own)
-        manager.rank_by()
-        if which == "latest":
+        note = manager.note()
+        ranking = Retention.ranking_of(note.around(manager.records))
+        if which == "latest" and note.ahead:
+            read(note.follow(note.ahead[-1]))
+        elif which == "latest":
             manager.restore(backend.state(checkpoint, own, read=read))
-        elif best := manager.find_best():
-            read(best)
+        elif best := next(iter(ranking.ranked(note.around(manager.records))), None):
+            read(note.follow(best) if best in note.records else manager.path(best.name))
         if not loaded:
             kind = "checkpoint" if which == "latest" else "checkpoint with a monitored metric"
             raise CheckpointError(f"There is no {kind} in {printable(text)}.", Fault.MISSING)

@@ -10,7 +10,7 @@ from absl import logging
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, FormatError
 from checkpoint_io.manager import catalog
 from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import best_note, history, place
+from checkpoint_io.manager.mirror import folder_note, history, place
 from checkpoint_io.manager.mirror.catalog import MirrorCatalog
 from checkpoint_io.manager.mirror.courier import FinalError, OutdatedError
 from checkpoint_io.manager.mirror.giving_way import Patience
@@ -39,7 +39,7 @@ class Goal:
 
 
 class Copier:
-    """The two ends of a mirror. Only `look` is for other threads than the courier's."""
+    """The two ends of a mirror. Only `look` and `note` are for other threads than the courier's."""
 
     def __init__(
         self, local: Location, own: Catalog, mirror: Location, name: str, settings: Settings
@@ -100,25 +100,14 @@ class Copier:
         local, rules = goal.local, goal.rules
         if history.are_strangers(local, there):
             raise FinalError(strangers(self._local.path, self._mirror.path), Fault.BAD_PATH)
-        skipped_here, skipped_there = local.passed_over, there.passed_over
-        by_name: dict[str, Save] = {}
-        for save in history.merge(local.entries, there.entries):
-            name = save.record.name
-            if save.local:
-                is_bad = name in goal.damaged or save.record.identity in self.unsound
-                counts = not (is_bad or name in skipped_here or name in local.lost)
-            else:
-                counts = not (name in self.damaged_there or name in skipped_there)
-            if counts:
-                by_name.pop(name, None)
-                by_name[name] = save
+        by_name = self._sound_saves(goal, there)
         saves, newest = list(by_name.values()), local.head
         if saves and not saves[-1].local and newest is not None:
             if goal.has_saved and newest.identity not in self.unsound:
                 raise FinalError(self._is_ahead(saves[-1].record, newest), Fault.BAD_PATH)
             return []
         if goal.has_saved:
-            self._note_best(saves, rules)
+            self.note(goal)
         records = [save.record for save in saves]
         wanted = {n for n, why in rules.reasons(records).items() if why != ["recent"]}
         wanted |= {r.name for r in (*records[-1:], *[r for r in records if r.finite][-1:])}
@@ -131,12 +120,40 @@ class Copier:
             and not self._has_arrived(save, there)
         ]
 
-    def _note_best(self, saves: list[Save], rules: Retention) -> None:
-        """A folder that takes no note is still copied."""
+    def _sound_saves(self, goal: Goal, there: Contents) -> dict[str, Save]:
+        """The latest save under each name in either place, oldest first."""
+        local = goal.local
+        skipped_here, skipped_there = local.passed_over, there.passed_over
+        by_name: dict[str, Save] = {}
+        for save in history.merge(local.entries, there.entries):
+            name = save.record.name
+            if save.local:
+                is_bad = name in goal.damaged or save.record.identity in self.unsound
+                counts = not (is_bad or name in skipped_here or name in local.lost)
+            else:
+                counts = not (name in self.damaged_there or name in skipped_there)
+            if counts:
+                by_name.pop(name, None)
+                by_name[name] = save
+        return by_name
+
+    def note(self, goal: Goal) -> None:
+        """Notes what stays in the mirror alone. A folder that takes no note is still copied."""
+        if self.catalog is None:
+            return
+        saves = self._sound_saves(goal, self.catalog.contents)
+        records = [save.record for save in saves.values()]
+        rules = goal.rules, self.catalog.noted_rules() or goal.rules
+        kept = {name for each in rules for name in each.reasons(records)}
+        away = [
+            dataclasses.replace(theirs.record, name=os.path.join(self._mirror.path, name))
+            for name, (ours, theirs) in saves.items()
+            if theirs and not ours and (name in kept or theirs.preserved or not theirs.is_listed)
+        ]
         try:
-            best_note.update(self._local, self._name, self._mirror.path, saves, rules)
+            folder_note.write(self._local, self._name, records[-1].origin[1] if away else "", away)
         except CheckpointError as error:
-            message = "The folder may not show that the mirror has better checkpoints. %s"
+            message = "The folder may not show that the mirror has other checkpoints. %s"
             logging.log_first_n(logging.WARNING, message, 1, error)
 
     def _is_ahead(self, theirs: Record, ours: Record) -> str:

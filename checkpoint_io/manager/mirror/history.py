@@ -54,7 +54,8 @@ def following(record: Record, last: Record | None, known: Sequence[Record]) -> R
         return replace(record, order=order, run=secrets.token_hex(8), began=record.step or 0)
     began = max(each.origin[0] for each in known if each.run or each.is_same_save(last))
     resumes = max(each.resumes for each in known)
-    return replace(record, order=order, run=last.origin[1], began=began, resumes=resumes)
+    run, since = last.origin[1], last.since
+    return replace(record, order=order, run=run, began=began, resumes=resumes, since=since)
 
 
 def merge(local: Sequence[Entry], mirrored: Sequence[Entry]) -> list[Save]:
@@ -81,6 +82,8 @@ def is_after(one: Record, other: Record) -> bool:
     """Whether a save is later than another. It always is if it was made knowing of the other."""
     if one.origin[0] != other.origin[0]:
         return one.origin[0] > other.origin[0]
+    if one.run == other.run and one.since != other.since:
+        return one.since > other.since
     resumes, saves = one.resumes - other.resumes, one.order - other.order
     if saves and resumes * saves >= 0:
         return saves > 0

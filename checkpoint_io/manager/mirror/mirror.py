@@ -59,9 +59,10 @@ class Mirror:
         if history.are_strangers(*history.to_restore_from(self._catalog.contents, self._seen)):
             raise CheckpointError(strangers(self._local.path, self.location.path), Fault.BAD_PATH)
 
-    def join(self) -> None:
+    def join(self, rules: Retention, damaged: Collection[str]) -> None:
         """Has the next save follow all that the last look found. Only a restore earns that."""
         self._is_joined = True
+        self._copier.note(Goal(self._catalog.contents, rules, frozenset(damaged), False))
 
     def expect_restore(self) -> None:
         """Notes that the caller has asked for a prefix, and so may go on from what was seen."""

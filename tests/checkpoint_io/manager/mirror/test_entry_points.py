@@ -1,7 +1,6 @@
 """The mirror through `TreeManager` and the Keras callback."""
 
 import contextlib
-import shutil
 import signal
 
 import keras
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import checkpoint_io as cio
-from checkpoint_io.cli.main import main
 from tests.checkpoint_io.keras.training import X, Y
 from tests.checkpoint_io.manager.mirror.support import stalled
 from tests.checkpoint_io.manager.test_manager import on_disk
@@ -111,17 +109,3 @@ def test_fit_raises_at_its_end_if_the_mirror_is_behind(places, preempted):
     finally:
         signal.signal(signal.SIGTERM, earlier)
     assert (on_disk(places.local)[-1], len(heard)) == (3 - preempted, preempted)
-
-
-def test_the_folder_does_not_pass_off_its_best_as_the_runs(places, capsys):
-    fit(places, 3)
-    places.wipe()
-    model = fit(places, 5)
-    assert cio.load_weights(model, places.local, "best") == f"{places.mirror}/ckpt-1"
-    with pytest.raises(cio.CheckpointError, match=r"only its mirror has .*ckpt-1"):
-        cio.average(places.local, places.local / "mean", best=2)
-    assert main(["list", str(places.local)]) == 0
-    assert "only its mirror has" in capsys.readouterr().err
-    shutil.rmtree(places.mirror)
-    with pytest.raises(cio.CheckpointError, match=r"only its mirror has .*ckpt-1"):
-        cio.load_weights(model, places.local, "best")

@@ -1,0 +1,106 @@
+"""Tells those who read only the local folder which of the run's checkpoints only the mirror has.
+
+A folder that was wiped or is stale lacks some saves, so its best or latest may not be the run's.
+The note is not hidden, so that `rm *` and `cp *` take it along with the checkpoints.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import urllib.parse
+from collections.abc import Sequence
+
+from checkpoint_io.errors import CheckpointError, Fault, FormatError, explained
+from checkpoint_io.manager.mirror import history
+from checkpoint_io.manager.records import Record
+from checkpoint_io.manager.retention import Retention
+from checkpoint_io.manager.views import Contents
+from checkpoint_io.storage import Location, locate, scheme_of
+from sharding_policies.errors import listing, printable
+
+
+@dataclasses.dataclass(frozen=True)
+class Note:
+    """What a folder lacks. Each record has its prefix in the mirror for a name."""
+
+    path: str = ""
+    behind: Sequence[Record] = ()  # Older than the folder's newest checkpoint.
+    ahead: Sequence[Record] = ()
+
+    @property
+    def records(self) -> list[Record]:
+        """All of them, oldest first."""
+        return [*self.behind, *self.ahead]
+
+    def around(self, own: Sequence[Record]) -> list[Record]:
+        """These with the folder's `own` between them."""
+        return [*self.behind, *own, *self.ahead]
+
+    def best_among(self, own: Sequence[Record], ranking: Retention) -> Record | None:
+        """The best of these and the folder's `own`, if it is one of these."""
+        best = next(iter(ranking.ranked(self.around(own))), None)
+        return best if best in self.records else None
+
+    def follow(self, record: Record) -> str:
+        """The prefix of a noted checkpoint, if it is still there. A note never leads to a URL."""
+        if scheme_of(record.name):
+            raise self.refusal([record])
+        place = locate(record.name, None)
+        with explained("read", place.path), contextlib.suppress(FileNotFoundError, FormatError):
+            found = Record.from_json(place.storage.header(place.path).record)
+            if found and found.is_same_save(record):
+                return place.path
+        raise self.refusal([record], "That save is no longer there.")
+
+    def refusal(
+        self, records: Sequence[Record], advice: str = "Read the mirror instead."
+    ) -> CheckpointError:
+        """The error for a reader that needs these noted checkpoints."""
+        return CheckpointError(
+            printable(
+                f"{os.path.dirname(self.path)} lacks some of the run's checkpoints: only its "
+                f"mirror has {listing([record.name for record in records])}. {advice} To go by "
+                f"the folder alone, delete {os.path.basename(self.path)} in it."
+            ),
+            Fault.MISSING,
+        )
+
+
+def read(local: Location, name: str, contents: Contents) -> Note:
+    """The note of the manager `name`, as far as it still holds for a folder with `contents`."""
+    path = _path(local, name)
+    run, *lines = _text(local, path).split("\n")
+    own = [entry.record for entry in contents.entries]
+    if own and run not in map(json.dumps, contents.runs):
+        return Note(path)
+    saves = {(record.time, record.order) for record in own}
+    noted = filter(None, map(Record.from_json, filter(None, lines)))
+    behind, ahead = [], []
+    for record in (record for record in noted if (record.time, record.order) not in saves):
+        if own and not history.is_after(record, own[-1]):
+            behind.append(record)
+        elif not own or own[-1].time < record.time:  # Or the folder has gone on without them.
+            ahead.append(record)
+    return Note(path, behind, ahead)
+
+
+def write(local: Location, name: str, run: str, records: Sequence[Record]) -> None:
+    """Notes that the folder of this `run` lacks these checkpoints."""
+    lines = [json.dumps(run), *(record.to_json() for record in records)] if records else []
+    text, path = "".join(f"{line}\n" for line in lines), _path(local, name)
+    if text != _text(local, path):
+        with explained("write", path):
+            local.storage.update(path, text.encode, True)
+
+
+def _path(local: Location, name: str) -> str:
+    return os.path.join(local.path, f"only-in-mirror-{urllib.parse.quote(name, safe='')}.jsonl")
+
+
+def _text(local: Location, path: str) -> str:
+    with explained("read", path), contextlib.suppress(FileNotFoundError):
+        return local.storage.read_whole(path).decode(errors="replace")
+    return ""
