@@ -13,6 +13,9 @@ from checkpoint_io.keras.private.layers import is_uninitialized, when_initialize
 from checkpoint_io.tf.graph.object_graph import VALUE
 from checkpoint_io.tf.private import holdings, internals
 
+# On a variable: the last restore that met it, and the last that did not leave it out.
+_FILLED = "_self_shardwright_filled"
+
 
 class Loader(Protocol):
     """What the hooks call."""
@@ -69,7 +72,8 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
         self.withdrawn = False
         self.slot_shapes: dict[int, Any] = {}  # The shape of each slot's own variable.
         # The variables that `_Child` has claimed by key, or None where it must leave them alone.
-        self.leaves: dict[str, Any] | None = None if self.slot_restorations else {}
+        is_plain = not (self.slot_restorations or loader.has_rules)
+        self.leaves: dict[str, Any] | None = {} if is_plain else None
 
     def restore_saveables(
         self,
@@ -118,6 +122,26 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
     def create_child_position(self, node_id: int) -> Position:
         kind = Position if self._checkpoint.leaves is None else _Child
         return kind(self._checkpoint, node_id)
+
+    def _single_restore(self) -> Any:
+        """Lets an earlier, deferred restore fill a variable that later ones have only left out.
+
+        TensorFlow skips an object that a later restore has met, and its assertions need that mark.
+        """
+        coordinator, obj = self._checkpoint, self.trackable
+        filled = getattr(obj, _FILLED, None)
+        if filled is None and not coordinator.loader.has_rules:
+            return super()._single_restore()
+        obj._maybe_initialize_trackable()
+        key, met, own = _variable_key(self.object_proto), obj._update_uid, coordinator.restore_uid
+        if key is None or own == met:
+            return super()._single_restore()
+        obj._update_uid = last = filled[1] if filled and filled[0] == met else met
+        found = super()._single_restore()
+        obj._update_uid = max(met, own)
+        last = max(last, own) if key in coordinator.shape_map else last
+        obj.__dict__[_FILLED] = obj._update_uid, last
+        return found
 
     def gather_ops_or_named_saveables(self) -> Any:
         key, obj = _variable_key(self.object_proto), self.trackable

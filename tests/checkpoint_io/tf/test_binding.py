@@ -75,3 +75,18 @@ def test_binding_is_that_of_stock(case, tmp_path):
         return [float(each) for each in restored], [passes(check) for check in checks]
 
     assert outcome(cio.Checkpoint) == outcome(tf.train.Checkpoint)
+
+
+@pytest.mark.parametrize("first", [None, "z"])
+def test_a_later_restore_that_leaves_a_variable_out_cancels_no_deferred_one(first, tmp_path):
+    def read(name, include, *values):
+        saved = tf.train.Checkpoint(**dict(zip("az", variables(*values), strict=True)))
+        rules = include and cio.RestoreRules(include=include)
+        return root.read(saved.write(f"{tmp_path}/{name}"), cio.CheckpointOptions(rules=rules))
+
+    root = cio.Checkpoint()
+    statuses = [read("oldest", "z", 5, 6), read("older", first, 1, 2), read("newer", "a", 3, 4)]
+    root.a, root.z = variables(0, 0)
+    assert (float(root.a), float(root.z)) == (3, 2)
+    for status in statuses:
+        status.assert_existing_objects_matched().expect_partial()
