@@ -131,9 +131,11 @@ def common_start(paths: Iterable[Sequence[str]]) -> list[str]:
     return [column[0] for column in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
 
 
-def slot_kind(name: str) -> str:
+def slot_kind(name: str, weight: str = "") -> str:
     """The "momentum" of "adam/dense_kernel_momentum", or the "m" of "Adam/m/dense/kernel"."""
     parts = name.partition(":")[0].split("/")
+    if weight and name.endswith(f"/{weight}"):
+        return re.sub(r"_[0-9]+$", "", name.removesuffix(f"/{weight}").rpartition("/")[2])
     # Keras 3 joins a weight's path into the last part, and scopes a wrapped optimizer twice.
     if len(parts) > 2 and parts[-1].count("_") < 2:
         if len(parts[0]) == 1:  # tf_keras leaves out its own name when it is built directly.

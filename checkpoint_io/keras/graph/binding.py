@@ -35,6 +35,10 @@ class Binder:
         """Whether `exclude` names a tensor."""
         return bool(self._loader.matcher.excludes(info))
 
+    def offers(self, key: str) -> bool:
+        """Whether the rules leave a key of the graph to be restored."""
+        return key in self._loader.matcher.available
+
     def refuse(self, what: str, problem: str) -> None:
         """Makes the restore fail before anything changes."""
         self._loader.matcher.refuse(what, problem)

@@ -33,7 +33,9 @@ def add_missed(
 ) -> None:
     """Adds that state, and notes the names that a restore pairs layers and slots by."""
     layers = [number for number, obj in enumerate(graph.objects) if is_any_layer(obj)]
-    nodes = {id(obj): number for number, obj in enumerate(graph.objects)} if layers else {}
+    # tf_keras's optimizers do not hold their weights, so only a note tells whose each slot is.
+    optimizers = [o for o in graph.objects if has_listed_slots(o) and not trained_by(o)]
+    nodes = {id(obj): n for n, obj in enumerate(graph.objects)} if layers or optimizers else {}
     graph.has_names = graph.has_names or bool(layers)
     added: set[int] = set()
     for number in layers:
@@ -59,13 +61,14 @@ def add_missed(
                 graph.items.append(Item(stem + place + name, "", values, layer))
                 paths[place + name] = f"{layer.name}/{name}"
         add_note(node, graph.objects[number].name, paths)
-    for obj, node in zip(graph.objects, graph.proto.nodes, strict=True) if layers else ():
+    for obj, node in zip(graph.objects, graph.proto.nodes, strict=True) if nodes else ():
         if is_keras_variable(obj) or hasattr(obj, "is_sharded_variable"):
             for attribute in node.attributes:
                 attribute.full_name = path_of(obj)
-        elif has_listed_slots(obj) and not trained_by(obj):
-            owners = owners_in(obj, graph.objects).items()
-            add_note(node, "", {str(nodes[s]): str(nodes[id(w)]) for s, w in owners if s in nodes})
+    for optimizer in optimizers:
+        owners = owners_in(optimizer, graph.objects).items()
+        paths = {str(nodes[slot]): str(nodes[id(w)]) for slot, w in owners if slot in nodes}
+        add_note(graph.proto.nodes[nodes[id(optimizer)]], "", paths)
 
 
 def labels_in(graph: ObjectGraph) -> dict[str, Label]:

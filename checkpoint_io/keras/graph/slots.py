@@ -6,13 +6,16 @@ from following those lists, since positions change with what is frozen.
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from absl import logging
+
 from checkpoint_io.keras.alignment import Aligner, Member
 from checkpoint_io.keras.graph.binding import Binder
-from checkpoint_io.keras.graph.members import info_of
+from checkpoint_io.keras.graph.members import info_of, reach
 from checkpoint_io.keras.private.layers import layers_within, own_variables, path_of
 from checkpoint_io.keras.private.optimizers import (
     after_build,
@@ -33,7 +36,9 @@ from checkpoint_io.keras.stored_graph import (
     slot_kind,
     slot_owners,
 )
-from sharding_policies.errors import listing
+from sharding_policies.errors import listing, printable
+
+_NUMBER = re.compile(r"_[0-9]+(?=[_/]|$)")
 
 
 class _Saved(NamedTuple):
@@ -126,16 +131,22 @@ class SlotMatcher:
 
     def _pair_slots(self, saved: _Saved, optimizer: Any) -> None:
         objects, variables = self._binder.objects(), variables_in(optimizer)
-        nodes = {id(obj): number for number, obj in objects.items()}
+        # A weight that has been tied since has several nodes, and the values of the first.
+        nodes = {id(obj): number for number, obj in reversed(objects.items())}
         owners = owners_in(optimizer, objects.values())
         offered: dict[tuple[int | None, str], list[int]] = {}
         for number in saved.variables:
-            kind = slot_kind(full_name(self._graph, number))
-            offered.setdefault((saved.owners.get(number), kind), []).append(number)
+            owner = saved.owners.get(number)
+            name = "" if owner is None else full_name(self._graph, owner)
+            kind = slot_kind(full_name(self._graph, number), name)
+            offered.setdefault((owner, kind), []).append(number)
         pairs = {}
         for at, variable in enumerate(variables):
-            owner = nodes.get(id(owners[id(variable)]), -1) if id(variable) in owners else None
-            if found := offered.get((owner, slot_kind(path_of(variable)))):
+            weight = owners.get(id(variable))
+            owner, name = (
+                (None, "") if weight is None else (nodes.get(id(weight), -1), path_of(weight))
+            )
+            if found := offered.get((owner, slot_kind(path_of(variable), name))):
                 pairs[at] = found.pop(0)
         unknown = [
             number for (owner, _), left in offered.items() if owner is None for number in left
@@ -145,6 +156,7 @@ class SlotMatcher:
         )
         if in_place:  # The checkpoint does not say whose these are, but nothing else has moved.
             pairs |= {at: n for at, n in enumerate(saved.variables) if n in unknown}
+        self._pair_orphans(saved, optimizer, pairs, in_place)
         for at, number in pairs.items():
             if id(variables[at]) not in nodes:
                 self._binder.bind(number, variables[at])
@@ -153,3 +165,56 @@ class SlotMatcher:
         was_trained = {*saved.owners.values(), *saved.trained}
         self.spare |= {slot for slot, owner in saved.owners.items() if owner not in trained}
         self.fresh |= {slot for slot, w in owners.items() if nodes.get(id(w)) not in was_trained}
+
+    def _pair_orphans(
+        self, saved: _Saved, optimizer: Any, pairs: dict[int, int], in_place: bool
+    ) -> None:
+        """Adds to `pairs` the slots of weights that are not in this restore, or warns of them."""
+        binder, graph, variables = self._binder, self._graph, variables_in(optimizer)
+        objects, taken, bound = binder.objects(), set(pairs.values()), binder.bound()
+        left = {
+            at: number
+            for at, number in enumerate(saved.variables)
+            if number not in taken and number not in objects
+            if saved.owners.get(number) not in objects and binder.offers(key_of(graph, number))
+        }
+        unpaired = [at for at, v in enumerate(variables) if at not in pairs and id(v) not in bound]
+        if not left or not unpaired:
+            return
+        inside: dict[int, Any] = {}
+        for obj in objects.values():
+            if id(obj) not in inside and not has_listed_slots(obj):
+                inside |= {id(each): each for each in reach(obj, inside)}
+        owners = owners_in(optimizer, inside.values())
+        orphans = [at for at in unpaired if id(owners.get(id(variables[at]))) not in inside]
+        was = {at: full_name(graph, left[at]) for at in orphans if at in left}
+        now = {at: path_of(variables[at]) for at in was}
+        if (
+            in_place
+            and _are_in_order(list(was.values()), list(now.values()))
+            and all(binder.shape_at(key_of(graph, left[at])) == variables[at].shape for at in was)
+        ):
+            pairs |= {at: left[at] for at in was}
+            orphans = [at for at in orphans if at not in was]
+        elif any(number not in saved.owners for number in left.values()):
+            orphans = unpaired
+        if orphans:
+            logging.warning(
+                "The optimizer's %s keep their values, since nothing tells which saved slots are "
+                "theirs. Restore an optimizer in one call with its weights, and name those.",
+                printable(listing([path_of(variables[at]) for at in orphans])),
+            )
+
+
+def _are_in_order(was: list[str], now: list[str]) -> bool:
+    """Whether slots have the same names, but for the numbers that Keras gives each new layer."""
+    pairs = []
+    for old, new in zip(was, now, strict=True):
+        # A name may start with the optimizer's own, which says nothing.
+        count = min(old.count("/"), new.count("/")) + (old.count("/") != new.count("/")) or 1
+        pairs.append(["/".join(name.split("/")[-count:]) for name in (old, new)])
+    known = {old for old, _ in pairs}
+    return all(
+        old == new or (new not in known and _NUMBER.sub("", old) == _NUMBER.sub("", new))
+        for old, new in pairs
+    )

@@ -31,6 +31,7 @@ class KerasLoader(Loader):
     def __init__(self, reader: BundleReader, options: CheckpointOptions) -> None:
         super().__init__(reader, options)
         self.objects = {}
+        self._claimed: set[int] = set()  # A variable with several nodes takes the first.
         self._is_done = False  # Whether the first load has gone well.
 
     def restore(
@@ -120,6 +121,9 @@ class KerasLoader(Loader):
 
     def claim(self, variables: Mapping[str, Any]) -> None:
         for key, variable in variables.items():
+            if id(variable) in self._claimed:
+                continue
+            self._claimed.add(id(variable))
             if match := match_variable(self.matcher, key, variable, self._aliases.get(key)):
                 in_place, is_verified = self._options.in_place, verifies_first(self.reader)
                 self._targets.append(VariableTarget(match, variable, in_place, is_verified))

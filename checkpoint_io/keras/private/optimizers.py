@@ -12,8 +12,10 @@ from checkpoint_io.keras.stored_graph import owners_by_name
 
 def has_listed_slots(obj: Any) -> bool:
     """Whether `obj` is such an optimizer."""
-    marks = ("_variables", "apply_gradients", "build")
-    return all(hasattr(type(obj), m) or m in getattr(obj, "__dict__", ()) for m in marks)
+    kind = type(obj)
+    is_optimizer = hasattr(kind, "apply_gradients") and hasattr(kind, "build")
+    # A `TPUEmbedding` has both methods too, and a dict of variables.
+    return is_optimizer and isinstance(getattr(obj, "_variables", None), list)
 
 
 def is_built(optimizer: Any) -> bool:

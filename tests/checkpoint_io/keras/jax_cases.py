@@ -251,3 +251,10 @@ def test_between_sequential_and_functional_models(tmp_path):
     for old, new in [(first, functional), (functional, last)]:
         cio.load_weights(new, cio.Checkpoint(model=old).write(str(tmp_path / old.name)))
         np.testing.assert_equal(new.get_weights(), first.get_weights())
+
+
+def test_a_variable_that_has_been_tied_takes_its_first_value(tmp_path):
+    path = cio.Checkpoint(a=keras.Variable(1.0), b=keras.Variable(2.0)).write(tmp_path / "ckpt")
+    both = keras.Variable(0.0)
+    cio.Checkpoint(a=both, b=both).read(path).expect_partial()
+    assert float(both) == 1

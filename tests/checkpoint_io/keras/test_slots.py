@@ -1,0 +1,86 @@
+"""Optimizer slots follow their weights, also where those are tied or restored apart."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import checkpoint_io as cio
+from tests.checkpoint_io.keras.test_edited_models import both
+
+
+def dense(k, name=None):
+    layer = k.layers.Dense(1, use_bias=False, name=name)
+    layer(np.ones((1, 2), "f"))
+    return layer
+
+
+def optimizer_for(k, weights, kind="SGD", trained=False):
+    """In a trained one each slot is unlike all others."""
+    optimizer = getattr(k.optimizers, kind)(1.0, momentum=0.9)
+    if trained:
+        optimizer.apply_gradients([(tf.ones(w.shape) * (n + 1), w) for n, w in enumerate(weights)])
+    else:
+        optimizer.build(weights)
+    return optimizer
+
+
+def firsts(variables):
+    return [variable.numpy().flat[0] for variable in variables]
+
+
+@both
+def test_a_weight_that_has_been_tied_takes_value_and_slot_from_one_place(prefix, k):
+    old = {name: dense(k) for name in "abc"}
+    saved = optimizer_for(k, [layer.kernel for layer in old.values()], trained=True)
+    cio.Checkpoint(**old, optimizer=saved).write(prefix)
+    a, b = dense(k), dense(k)
+    optimizer = optimizer_for(k, [a.kernel, b.kernel])
+    cio.Checkpoint(a=a, b=b, c=a, optimizer=optimizer).read(prefix).expect_partial()
+    assert firsts([a.kernel, b.kernel]) == firsts([old["a"].kernel, old["b"].kernel])
+    assert firsts(optimizer.momentums) == [-1, -2]
+
+
+@both
+@pytest.mark.parametrize("along", ["", "a"])
+def test_an_optimizer_is_restored_apart_from_its_weights(prefix, k, along, warnings_logged):
+    def restored(*layers):
+        optimizer = optimizer_for(k, [layer.kernel for layer in layers])
+        objects = dict(zip(along, layers, strict=False))
+        cio.Checkpoint(**objects, optimizer=optimizer).read(prefix).expect_partial()
+        return firsts(optimizer.momentums)
+
+    old = {"a": dense(k, "a"), "b": dense(k), "c": dense(k, "c")}
+    saved = optimizer_for(k, [layer.kernel for layer in old.values()], trained=True)
+    cio.Checkpoint(**old, optimizer=saved).write(prefix)
+    assert restored(dense(k, "a"), dense(k), dense(k, "c")) == [-1, -2, -3]
+    assert not warnings_logged()
+    assert restored(dense(k, "a"), dense(k, "c"), dense(k))[1:] == [0, 0]
+    assert "nothing tells which saved slots" in warnings_logged()[-1]
+
+
+@both
+def test_a_weight_that_stays_new_gets_no_slot(prefix, k):
+    old = dense(k, "head")
+    cio.Checkpoint(a=old, optimizer=optimizer_for(k, [old.kernel], trained=True)).write(prefix)
+    new = dense(k, "head")
+    optimizer = optimizer_for(k, [new.kernel])
+    cio.Checkpoint(b=new, optimizer=optimizer).read(prefix).expect_partial()
+    assert firsts(optimizer.momentums) == [0]
+
+
+@pytest.mark.parametrize("kind", ["SGD", "RMSprop"])
+@pytest.mark.parametrize("names", ["abc", "cba", "ab", "abcd"])
+def test_slots_of_plain_variables_with_no_names(prefix, names, kind):
+    def make(names, trained):
+        weights = {name: tf.Variable([0.0]) for name in names}
+        optimizer = optimizer_for(tf_keras, list(weights.values()), kind, trained)
+        slots = optimizer.momentums if kind == "SGD" else optimizer._velocities
+        return cio.Checkpoint(**weights, optimizer=optimizer), slots
+
+    saved, slots = make("abc", trained=True)
+    saved.write(prefix)
+    expected = dict(zip("abc", firsts(slots), strict=True))
+    restored, slots = make(names, trained=False)
+    restored.read(prefix).expect_partial()
+    assert firsts(slots) == [expected.get(name, 0) for name in names]
