@@ -15,7 +15,9 @@ from absl import app, flags
 import checkpoint_io as cio
 import sharding_policies as sp
 from benchmarks import workloads
+from checkpoint_io.bundle import checksums
 from checkpoint_io.runtime.parallel import Scratch, run_jobs
+from checkpoint_io.storage.local.store import LocalStorage
 from tests.measuring import in_fresh_process
 
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Trials of each way.")
@@ -33,14 +35,35 @@ def drop_from_cache(prefix):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def direct_read(prefix, is_new):
+def direct_jobs(prefix, is_new):
+    """The arguments of `preadv` for each part of the files."""
     files = {os.open(p, os.O_RDONLY | os.O_DIRECT): p.stat().st_size for p in data_files(prefix)}
     reads = [(fd, at) for fd, size in files.items() for at in range(0, size, STEP)]
     memory = Scratch().take(len(reads) * STEP).reshape(-1, STEP)
     if not is_new:
         memory[:] = 1
-    jobs = [(fd, [buffer], at) for (fd, at), buffer in zip(reads, memory, strict=True)]
+    return [(fd, [buffer], at) for (fd, at), buffer in zip(reads, memory, strict=True)]
+
+
+def direct_read(prefix, is_new):
+    jobs = direct_jobs(prefix, is_new)
     return lambda: run_jobs(jobs, lambda job, _: os.preadv(*job), THREADS)
+
+
+def bare_restore(prefix, verify_first):
+    """The least that a restore into memory that is not aligned must do. It has no variables."""
+    jobs = direct_jobs(prefix, is_new=False)
+
+    def check(job, scratch):
+        os.preadv(job[0], [buffer := scratch.take(STEP)], job[2])
+        checksums.crc(buffer)
+        return buffer
+
+    def fill(job, scratch):
+        job[1][0][:] = check(job, scratch)
+
+    passes = [check, fill] if verify_first else [fill]
+    return lambda: [run_jobs(jobs, work, LocalStorage.read_threads) for work in passes]
 
 
 def restore(prefix, verify_first):
@@ -61,6 +84,8 @@ GROUPS = [
         "direct read into used memory": lambda prefix: direct_read(prefix, is_new=False),
         "restore without verify_first": lambda prefix: restore(prefix, verify_first=False),
         "restore": lambda prefix: restore(prefix, verify_first=True),
+        "bare read, checksum and copy": lambda prefix: bare_restore(prefix, verify_first=False),
+        "the same after a checksum pass": lambda prefix: bare_restore(prefix, verify_first=True),
     },
     {
         "direct read into new memory": lambda prefix: direct_read(prefix, is_new=True),

@@ -3,7 +3,9 @@
 Run: python -m benchmarks.scaling
 """
 
+import gc
 import os
+import pathlib
 import tempfile
 
 import numpy as np
@@ -35,11 +37,17 @@ def trial(case, factor):
     with tempfile.TemporaryDirectory() as folder:
         prefix = os.path.join(folder, "ckpt")
         save, _ = measure(lambda: checkpoint.write(prefix, CheckpointOptions(policy=policy)))
-        checkpoint.read(prefix)  # Warms the cache.
+        checkpoint.read(prefix)  # Builds TensorFlow's kernels. It may go past the cache.
+        for path in pathlib.Path(folder).iterdir():
+            with path.open("rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
         return save, measure(lambda: checkpoint.read(prefix))[0]
 
 
 if __name__ == "__main__":
+    # Collecting what imports made costs more than a small trial, and would fall on some by chance.
+    gc.freeze()
     for case in CASES:
         runs = [[in_fresh_process(trial, case, factor) for factor in (1, 10)] for _ in range(12)]
         small, large = np.mean(runs, axis=0)  # A minimum would favour the short trial.
