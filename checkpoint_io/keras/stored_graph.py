@@ -69,7 +69,8 @@ def note_of(node: Any) -> dict[str, Any]:
     """
     try:
         note = json.loads(protos.Node.FromString(node.SerializeToString()).note or "{}")
-        paths = {str(place): str(path) for place, path in note.get("paths", {}).items()}
+        found = note.get("paths") or note.get("slots", {})
+        paths = {str(place): str(path) for place, path in found.items()}
     except (ValueError, AttributeError, RecursionError) as error:
         raise CorruptCheckpointError(
             f"A note in the object graph does not parse: {error}."
@@ -77,9 +78,9 @@ def note_of(node: Any) -> dict[str, Any]:
     return {"name": str(note.get("name", "")), "paths": paths} if note else {}
 
 
-def add_note(node: Any, name: str, paths: Mapping[str, str]) -> None:
+def add_note(node: Any, name: str, paths: Mapping[str, str], field: str = "paths") -> None:
     """Adds a note in a field that TensorFlow ignores."""
-    note = json.dumps({"name": name, "paths": paths}, separators=(",", ":"))
+    note = json.dumps({"name": name, field: paths}, separators=(",", ":"))
     node.MergeFromString(protos.Node(note=note.encode()).SerializeToString())
 
 

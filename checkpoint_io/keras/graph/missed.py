@@ -68,7 +68,8 @@ def add_missed(
     for optimizer in optimizers:
         owners = owners_in(optimizer, graph.objects).items()
         paths = {str(nodes[slot]): str(nodes[id(w)]) for slot, w in owners if slot in nodes}
-        add_note(graph.proto.nodes[nodes[id(optimizer)]], "", paths)
+        # Earlier releases would misread `paths` for variables that no layer has named.
+        add_note(graph.proto.nodes[nodes[id(optimizer)]], "", paths, "paths" if layers else "slots")
 
 
 def labels_in(graph: ObjectGraph) -> dict[str, Label]:

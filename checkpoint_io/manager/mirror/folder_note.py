@@ -72,7 +72,7 @@ class Note:
 def read(local: Location, name: str, contents: Contents) -> Note:
     """The note of the manager `name`, as far as it still holds for a folder with `contents`."""
     path = _path(local, name)
-    run, *lines = _text(local, path).split("\n")
+    run, *lines = _text(local, path).splitlines() or [""]
     own = [entry.record for entry in contents.entries]
     if own and run not in map(json.dumps, contents.runs):
         return Note(path)
