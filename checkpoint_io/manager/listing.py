@@ -48,8 +48,7 @@ class Run:
 
     def best_elsewhere(self, count: int) -> list[Record]:
         """Those of its `count` best that only its mirror has."""
-        records = self.note.around([each.record for each in self.checkpoints])
-        return [r for r in self.ranking.ranked(records)[:count] if r in self.note.records]
+        return self.note.among_best([each.record for each in self.checkpoints], self.ranking, count)
 
 
 def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[Run]:
@@ -90,8 +89,9 @@ def _run(folder: Location, name: str) -> Run:
     rules = catalog.noted_rules()
     kept = rules.reasons([e.record for e in own.values() if e.is_listed]) if rules else {}
     note = folder_note.read(folder, name, catalog.contents)
-    ranking = Retention.ranking_of(note.around(records))
-    ranks = {r.name: rank for rank, r in enumerate(ranking.ranked(note.around(records)))}
+    known = note.around(records)
+    ranking = Retention.ranking_of(known)
+    ranks = {r.name: rank for rank, r in enumerate(ranking.ranked(known))}
     latest = next((each for each in catalog.view.candidates if each in own), None)
     listed = [
         Listed(
@@ -104,7 +104,7 @@ def _run(folder: Location, name: str) -> Run:
         )
         for record in records
     ]
-    has_deleted = any(record.order > len(note.around(records)) for record in records)
+    has_deleted = any(record.order > len(known) for record in records)
     return Run(name, ranking, listed, note, rules.best if rules and has_deleted else None)
 
 

@@ -158,8 +158,8 @@ class Manager:
         """The record with the best metric. The first call warns if a mirror has a better one."""
         if self._heeds_note:
             self._heeds_note, note = False, self.note()
-            if better := note.best_among(self.records, self.retention):
-                logging.warning("%s", note.refusal([better], "Pass mirror= to count it."))
+            if better := note.among_best(self.records, self.retention):
+                logging.warning("%s", note.refusal(better, "Pass mirror= to count it."))
         return next(iter(self.retention.ranked(self.records)), None)
 
     def note(self) -> folder_note.Note:

@@ -58,27 +58,30 @@ def load_weights(
         loaded.append(_with_report(prefix, _load(checkpoint, prefix, own)))
 
     with backend.errors():
+        is_keras = is_keras_file(text)
         is_one = (
-            os.path.isfile(text) or locate(entries.index_path(text), own.storage_options).exists()
+            is_keras
+            or os.path.isfile(text)
+            or locate(entries.index_path(text), own.storage_options).exists()
         )
-        if which == "best" and (is_one or is_keras_file(text)):
+        if which == "best" and is_one:
             raise CheckpointError(
                 f'{printable(text)} is one checkpoint, and "best" needs the folder of a run.',
                 Fault.BAD_PATH,
             )
-        if is_keras_file(text):
+        if is_keras:
             return _with_report(text, load_keras_file(model, text, own))
         if is_one:
             read(find_checkpoint(text).path if os.path.isfile(text) else text)
             return loaded[0]
         manager = backend.open_manager(text, "ckpt", Retention(), own)
         note = manager.note()
-        ranking = Retention.ranking_of(note.around(manager.records))
+        known = note.around(manager.records)
         if which == "latest" and note.ahead:
             read(note.follow(note.ahead[-1]))
         elif which == "latest":
             manager.restore(backend.state(checkpoint, own, read=read))
-        elif best := next(iter(ranking.ranked(note.around(manager.records))), None):
+        elif best := next(iter(Retention.ranking_of(known).ranked(known)), None):
             read(note.follow(best) if best in note.records else manager.path(best.name))
         if not loaded:
             kind = "checkpoint" if which == "latest" else "checkpoint with a monitored metric"

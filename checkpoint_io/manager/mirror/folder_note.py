@@ -39,10 +39,10 @@ class Note:
         """These with the folder's `own` between them."""
         return [*self.behind, *own, *self.ahead]
 
-    def best_among(self, own: Sequence[Record], ranking: Retention) -> Record | None:
-        """The best of these and the folder's `own`, if it is one of these."""
-        best = next(iter(ranking.ranked(self.around(own))), None)
-        return best if best in self.records else None
+    def among_best(self, own: Sequence[Record], ranking: Retention, count: int = 1) -> list[Record]:
+        """Those of these that are among the `count` best, together with the folder's `own`."""
+        noted = self.records
+        return [record for record in ranking.ranked(self.around(own))[:count] if record in noted]
 
     def follow(self, record: Record) -> str:
         """The prefix of a noted checkpoint, if it is still there. A note never leads to a URL."""
