@@ -21,6 +21,8 @@ if sys.platform != "win32":
 _WAIT_SECONDS = 600
 # Far longer than a writer takes between making a lock file and opening it to all users.
 _GRACE_SECONDS = 1
+# In a row. rclone's write cache answers EIO for a file that another writer is removing.
+_MOST_FAULTS = 200
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
 
 _open_locks: set[FileLock] = set()
@@ -70,7 +72,7 @@ class FileLock:
             fd = self._open(access | os.O_NOFOLLOW | os.O_NONBLOCK)
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # The last holder may have removed the file since we opened it.
-            return os.path.samestat(os.fstat(fd), os.stat(self._path))
+            return not _is_removed(fd) and os.path.samestat(os.fstat(fd), os.stat(self._path))
         except FileNotFoundError:
             return False
 
@@ -99,6 +101,17 @@ class FileLock:
             _open_locks.discard(self)
         if fd is not None:
             os.close(fd)
+
+
+def _is_removed(fd: int) -> bool:
+    """Whether Linux lists an open file as removed.
+
+    Its status does not tell on rclone, where files of one path all have one inode number.
+    """
+    try:
+        return os.readlink(f"/proc/self/fd/{fd}").endswith(" (deleted)")
+    except FileNotFoundError:  # This system has no such list.
+        return False
 
 
 def _create_for_all(path: str) -> None:
@@ -137,11 +150,12 @@ def holding(path: str) -> Iterator[None]:
 
 def _wait_for(lock: FileLock, path: str) -> None:
     start = readable = time.monotonic()
+    faults = 0
     while True:
         try:
             if lock.try_acquire():
                 return
-            readable = time.monotonic()
+            readable, faults = time.monotonic(), 0
         except PermissionError:
             if not os.path.lexists(path):
                 raise
@@ -150,6 +164,10 @@ def _wait_for(lock: FileLock, path: str) -> None:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
                 readable = time.monotonic()
+        except OSError as error:
+            faults += 1
+            if error.errno != errno.EIO or faults > _MOST_FAULTS:
+                raise
         waited = time.monotonic() - start
         if waited > _WAIT_SECONDS:
             raise OSError(errno.EBUSY, f"another writer held a lock for {_WAIT_SECONDS} s", path)
