@@ -13,7 +13,7 @@ from absl import logging
 from checkpoint_io.bundle import entries, state_file, table
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.keras.names import stored_labels
-from checkpoint_io.manager.catalog import Catalog
+from checkpoint_io.manager.survey import Survey
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import Settings
@@ -91,7 +91,7 @@ def _latest_in(place: Location) -> str:
     found = sorted(
         (n.removesuffix(".index") for n in names if n.endswith(".index")), key=_by_number
     )
-    view = Catalog(place.storage, folder, None).view
+    view = Survey(place.storage, folder, None).view
     trouble = f"has a state file that {view.trouble}" if view.trouble else "has no state file"
     for name in view.candidates[:1]:
         latest = Location(place.storage, os.path.join(folder, name))

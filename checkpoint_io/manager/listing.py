@@ -12,11 +12,11 @@ from absl import logging
 
 from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.manager.catalog import Catalog
 from checkpoint_io.manager.finding import expand
 from checkpoint_io.manager.mirror import folder_note
 from checkpoint_io.manager.records import Entry, Record
 from checkpoint_io.manager.retention import Retention
+from checkpoint_io.manager.survey import Survey
 from checkpoint_io.runtime import background
 from checkpoint_io.storage import Location, PathLike, locate
 from sharding_policies.errors import printable
@@ -60,7 +60,7 @@ def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[R
         raise CheckpointError(message, Fault.BAD_PATH)
     if os.path.basename(folder.path) == state_file.NAME and os.path.isfile(folder.path):
         folder = Location(folder.storage, os.path.dirname(folder.path))
-    view = Catalog(folder.storage, folder.path, None).view
+    view = Survey(folder.storage, folder.path, None).view
     with explained("list", folder.path):
         files = folder.storage.names(folder.path)
     found = sorted(name.removesuffix(".index") for name in files if name.endswith(".index"))
@@ -75,24 +75,24 @@ def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[R
 
 
 def _run(folder: Location, name: str) -> Run:
-    catalog = Catalog(folder.storage, folder.path, name)
+    survey = Survey(folder.storage, folder.path, name)
     places = {
         r.name: Location(folder.storage, os.path.join(folder.path, r.name))
-        for r in catalog.view.records
+        for r in survey.view.records
     }
     own = {
         entry.record.name: entry
-        for entry in catalog.entries
+        for entry in survey.entries
         if Location(folder.storage, entries.index_path(places[entry.record.name].path)).exists()
     }
-    records = [record for record in catalog.view.records if record.name in own]
-    rules = catalog.noted_rules()
+    records = [record for record in survey.view.records if record.name in own]
+    rules = survey.noted_rules()
     kept = rules.reasons([e.record for e in own.values() if e.is_listed]) if rules else {}
-    note = folder_note.read(folder, name, catalog.contents)
+    note = folder_note.read(folder, name, survey.contents)
     known = note.around(records)
     ranking = Retention.ranking_of(known)
     ranks = {r.name: rank for rank, r in enumerate(ranking.ranked(known))}
-    latest = next((each for each in catalog.view.candidates if each in own), None)
+    latest = next((each for each in survey.view.candidates if each in own), None)
     listed = [
         Listed(
             places[record.name],

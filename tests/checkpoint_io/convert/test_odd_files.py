@@ -19,9 +19,9 @@ from checkpoint_io.keras.fit.training_state import SavedState
 from checkpoint_io.keras.progress import Progress
 from checkpoint_io.keras.stored_graph import TRAINING_STATE
 from checkpoint_io.manager import finding as paths
-from checkpoint_io.manager.catalog import Catalog
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.records import Record
+from checkpoint_io.manager.survey import Survey
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage.local.store import LocalStorage
 from checkpoint_io.tf.options import settings_of
@@ -198,7 +198,7 @@ def test_a_mutated_state_file(tmp_path):
         standing = {"name": "ckpt", "held": ["ckpt-1"], "preserved": [], "last_preserved": 4.0}
         record += b"\n# shardwright-manager " + mutate_json(standing, rng)
         (tmp_path / "checkpoint").write_bytes(rng.choice([sound, mutate(sound, rng)]) + record)
-        view = Catalog(LocalStorage(), str(tmp_path), "ckpt").view
+        view = Survey(LocalStorage(), str(tmp_path), "ckpt").view
         assert {"ckpt-1", "ckpt-2"} <= set(view.candidates)
         assert all(Record.from_json(record.to_json()) for record in view.records)
         paths.find_checkpoint(tmp_path)
@@ -218,7 +218,7 @@ def test_a_mutated_state_file(tmp_path):
 )
 def test_an_odd_state_file_counts_as_damaged(line, cause, tmp_path):
     (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "ckpt-1"\n{line}\n')
-    assert cause in Catalog(LocalStorage(), str(tmp_path), "ckpt").view.trouble
+    assert cause in Survey(LocalStorage(), str(tmp_path), "ckpt").view.trouble
 
 
 @pytest.mark.parametrize("field", [{"time": float("nan")}, {"maximize": "no"}, {"step": 1.5}])
