@@ -14,7 +14,7 @@ from absl import app, flags
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from benchmarks import workloads
+from benchmarks import page_cache, workloads
 from checkpoint_io.bundle import checksums
 from checkpoint_io.runtime.parallel import Scratch, run_jobs
 from checkpoint_io.storage.local.store import LocalStorage
@@ -27,12 +27,6 @@ STEP, THREADS = 4 << 20, 8
 
 def data_files(prefix):
     return sorted(pathlib.Path(prefix).parent.glob("*.data-*"))
-
-
-def drop_from_cache(prefix):
-    for path in data_files(prefix):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def direct_jobs(prefix, is_new):
@@ -103,7 +97,7 @@ def save(prefix):
 
 def trial(name, prefix):
     action, results = WAYS[name](prefix), []
-    drop_from_cache(prefix)
+    page_cache.drop(data_files(prefix))
     # `timeit` would switch the collector off, and a result would be freed within the time.
     return timeit.timeit(lambda: results.append(action()), "gc.enable()", number=1)
 

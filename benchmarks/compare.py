@@ -6,7 +6,6 @@ Each save and each restore gets a fresh process, as after a restart. Contenders 
 import collections
 import gc
 import json
-import os
 import pathlib
 import statistics
 import tempfile
@@ -17,7 +16,7 @@ import timeit
 import tensorflow as tf
 from absl import app, flags, logging
 
-from benchmarks import chart
+from benchmarks import chart, page_cache
 from benchmarks.contenders import CONTENDERS, HOLD_STRINGS, IN_BACKGROUND
 from benchmarks.workloads import WORKLOADS
 from tests.measuring import in_fresh_process, measure
@@ -48,12 +47,7 @@ def save_trial(workload, name, folder):
 def restore_trial(workload, name, folder, is_cold):
     variables, contender = set_up(workload, name, folder, seed=2)
     contender.cold = is_cold
-    for path in filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*")):
-        with path.open("rb", buffering=0) as file:
-            if is_cold:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while not is_cold and file.read(1 << 20):
-                pass
+    (page_cache.drop if is_cold else page_cache.warm)(page_cache.files_in(folder))
     seconds, mib = measure(contender.restore)
     found = {"cold_restore_s": seconds} if is_cold else {"restore_s": seconds, "restore_mib": mib}
     return found, sample(variables)

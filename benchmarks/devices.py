@@ -14,6 +14,7 @@ import tempfile
 from absl import app, flags
 
 import checkpoint_io as cio
+from benchmarks import page_cache
 from tests.measuring import in_fresh_process, measure
 
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Trials of each contender.")
@@ -28,10 +29,6 @@ def for_each_file(folder, action):
         os.close(fd)
 
 
-def drop_from_cache(folder):
-    for_each_file(folder, lambda fd: os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED))
-
-
 def xla_trial(name, action, folder):
     """A process's first save or restore, so that it pays for its compiles."""
     import tensorflow as tf
@@ -44,7 +41,7 @@ def xla_trial(name, action, folder):
     prefix = os.path.join(folder, "ckpt")
     if action == "save":
         return measure(lambda: (checkpoint.write(prefix), for_each_file(folder, os.fsync)))
-    drop_from_cache(folder)
+    page_cache.drop(page_cache.files_in(folder))
     return measure(lambda: checkpoint.read(prefix).assert_consumed())
 
 
@@ -84,7 +81,7 @@ def jax_rounds(folder):
                 measure(lambda e=entrant: (e.save(), for_each_file(folder, os.fsync))),
             )
             for action in ("cold restore", "cached restore"):
-                drop_from_cache(folder)
+                page_cache.drop(page_cache.files_in(folder))
                 if action == "cached restore":
                     for_each_file(folder, contenders.read_through)
                 yield action, name, measure(lambda e=entrant: restore(e))

@@ -15,7 +15,7 @@ from absl import app, flags, logging
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from benchmarks import workloads
+from benchmarks import page_cache, workloads
 
 FOLDER = flags.DEFINE_string("folder", None, "Where to write; by default the temporary folder.")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Timed saves or restores of each kind.")
@@ -177,16 +177,12 @@ def restore_times(checkpoint, prefixes, cold):
     seconds = {what: [] for what in prefixes}
     for _ in range(2 * ROUNDS.value):
         for what, prefix in prefixes.items():
-            (drop_cache if cold else restore)(prefix)
+            if cold:
+                page_cache.drop(files_of(prefix))
+            else:
+                restore(prefix)
             seconds[what].append(timed(restore, prefix))
     return {what: statistics.median(times) for what, times in seconds.items()}
-
-
-def drop_cache(prefix):
-    for path in files_of(prefix):
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main(_):

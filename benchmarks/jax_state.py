@@ -7,7 +7,6 @@ import collections
 import concurrent.futures
 import functools
 import os
-import pathlib
 import statistics
 import tempfile
 
@@ -18,6 +17,7 @@ import orbax.checkpoint as ocp
 from absl import app, flags, logging
 
 import checkpoint_io as cio
+from benchmarks import page_cache
 from tests.measuring import in_fresh_process, measure
 
 WIDTH, VOCABULARY = 768, 50_304
@@ -112,15 +112,6 @@ def save_trial(name, folder):
     return {"save_s": seconds, "save_mib": mib}, sample(state)
 
 
-def warm(folder):
-    """Reads a folder's files into the page cache, and returns them."""
-    files = [path for path in pathlib.Path(folder).rglob("*") if path.is_file()]
-    for path in files:
-        with path.open("rb", buffering=0) as file:
-            collections.deque(iter(functools.partial(file.read, 1 << 20), b""), 0)
-    return files
-
-
 def restore_trial(name, folder):
     """The memory is what the restore takes beyond the state that it returns."""
     like, contender, results = abstract_state(), CONTENDERS[name](folder), []
@@ -128,14 +119,12 @@ def restore_trial(name, folder):
     def restore():
         results.append(jax.block_until_ready(contender.restore(like)))
 
-    files = warm(folder)
+    files = page_cache.files_in(folder)
+    page_cache.warm(files)
     seconds, mib = measure(restore)
     held = sum(s.data.nbytes for a in jax.tree.leaves(results[0]) for s in a.addressable_shards)
     restored = sample(results.pop())
-    for path in files:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    page_cache.drop(files)
     found = {
         "restore_s": seconds,
         "restore_mib": mib - held / 2**20 * (jax.default_backend() == "cpu"),
@@ -152,7 +141,7 @@ def limits_trial(folder):
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(abstract_state()))
     disk = Disk({"all": tf.TensorSpec([size], tf.uint8)}, folder)
     write_s, _ = measure(disk.save)
-    warm(folder)
+    page_cache.warm([disk.path])
     parts = np.array_split(np.empty(size, np.uint8), os.cpu_count())
     with open(disk.path, "rb") as file, concurrent.futures.ThreadPoolExecutor() as pool:
         starts = np.cumsum([0, *map(len, parts[:-1])]).tolist()

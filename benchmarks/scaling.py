@@ -5,13 +5,13 @@ Run: python -m benchmarks.scaling
 
 import gc
 import os
-import pathlib
 import tempfile
 
 import numpy as np
 import tensorflow as tf
 
 import sharding_policies as sp
+from benchmarks import page_cache
 from checkpoint_io import Checkpoint, CheckpointOptions
 from tests.measuring import in_fresh_process, measure
 
@@ -38,18 +38,21 @@ def trial(case, factor):
         prefix = os.path.join(folder, "ckpt")
         save, _ = measure(lambda: checkpoint.write(prefix, CheckpointOptions(policy=policy)))
         checkpoint.read(prefix)  # Builds TensorFlow's kernels. It may go past the cache.
-        for path in pathlib.Path(folder).iterdir():
-            with path.open("rb", buffering=0) as file:
-                while file.read(1 << 20):
-                    pass
+        page_cache.warm(page_cache.files_in(folder))
         return save, measure(lambda: checkpoint.read(prefix))[0]
+
+
+def report(case, remark=""):
+    runs = [[in_fresh_process(trial, case, factor) for factor in (1, 10)] for _ in range(12)]
+    small, large = np.mean(runs, axis=0)  # A minimum would favour the short trial.
+    save, restore = large / small
+    print(f"10 times the {case}{remark}: save {save:.1f} times as long, restore {restore:.1f}")
 
 
 if __name__ == "__main__":
     # Collecting what imports made costs more than a small trial, and would fall on some by chance.
     gc.freeze()
     for case in CASES:
-        runs = [[in_fresh_process(trial, case, factor) for factor in (1, 10)] for _ in range(12)]
-        small, large = np.mean(runs, axis=0)  # A minimum would favour the short trial.
-        save, restore = large / small
-        print(f"10 times the {case}: save takes {save:.1f} times as long, restore {restore:.1f}")
+        report(case)
+    gc.disable()
+    report("tensors (2,000)", ", collector off")
