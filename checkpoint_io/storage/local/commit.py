@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 
 from absl import logging
@@ -77,36 +78,36 @@ class LocalTransaction(LocalStaging, Transaction):
         return os.path.basename(self.workspace)
 
     def commit(self, index_for: IndexFor) -> None:
+        base = os.path.basename(self._prefix)
         with self._workspace.exclusive():
-            self._workspace.journal(os.path.basename(self._prefix))
-            if not self._names_in_use():
-                self._move_shards(self._count)
-                self._publish(index_for, self._count)
-                return
+            self._workspace.journal(base)
             # The old files keep their names for now, and the new stand beside them.
-            linked = self._link_shards(self._count + 1)
-            self._publish(index_for, self._count + 1)
-            if linked:
-                self._take_usual_names(index_for)
+            count = self._free_count(base)
+            self._move_shards(count)
+            is_linked = count != self._count and self._link_back(count)
+            self._publish(index_for, count)
+            if not is_linked:
+                self._workspace.settle(base, count)
+            elif self._take_usual_names(index_for):
+                self._workspace.settle(base, self._count)
 
     def close(self) -> None:
         self._workspace.close()
 
-    def _names_in_use(self) -> bool:
+    def _free_count(self, base: str) -> int:
+        """The lowest count for the new files' names that the present index cannot point to."""
         try:
-            return self._files.header(self._prefix).num_shards == self._count
-        except FileNotFoundError:
-            return False
-        except FormatError:  # It may be from a later release, so treat its files as live.
-            return os.path.exists(entries.data_path(self._prefix, 0, self._count))
+            taken = {self._workspace.live_count(base)}
+        except (FormatError, FileNotFoundError):  # It may be from a later release.
+            taken = set(entries.data_files(os.listdir(self._workspace.folder), base).values())
+        return next(count for count in itertools.count(self._count) if count not in taken)
 
     def _move_shards(self, count: int) -> None:
         for shard in range(self._count):
             os.replace(self._staged(shard), entries.data_path(self._prefix, shard, count))
 
-    def _link_shards(self, count: int) -> bool:
-        """Moves the shards to their names under `count`, and keeps a second link if it can."""
-        self._move_shards(count)
+    def _link_back(self, count: int) -> bool:
+        """Gives the shards that are named under `count` a second link, if it can."""
         try:
             for shard in range(self._count):
                 os.link(entries.data_path(self._prefix, shard, count), self._staged(shard))
@@ -117,12 +118,14 @@ class LocalTransaction(LocalStaging, Transaction):
             return False
         return True
 
-    def _take_usual_names(self, index_for: IndexFor) -> None:
+    def _take_usual_names(self, index_for: IndexFor) -> bool:
         try:
             self._move_shards(self._count)
             self._publish(index_for, self._count)
         except OSError as error:
             logging.warning("%r is saved, perhaps under other file names: %r", self._prefix, error)
+            return False
+        return True
 
     def _publish(self, index_for: IndexFor, count: int) -> None:
         index = os.path.join(self._workspace.path, f"index-{count}")

@@ -14,7 +14,7 @@ from checkpoint_io.storage.base import Staging, Stamp, Storage, Transaction
 from checkpoint_io.storage.local import page_cache
 from checkpoint_io.storage.local.commit import LocalStaging, LocalTransaction
 from checkpoint_io.storage.local.files import make_folders, read_direct, sync_folder, write_new
-from checkpoint_io.storage.local.workspace import Workspace
+from checkpoint_io.storage.local.workspace import NO_INDEX, Workspace
 
 
 class LocalStorage(Storage):
@@ -80,11 +80,12 @@ class LocalStorage(Storage):
 
     @shielded
     def delete(self, prefix: str) -> None:
-        # Closing the workspace removes the data files; if we die first, the next save does.
+        base = os.path.basename(prefix)
         with self._workspace(prefix, durable=False) as workspace, workspace.exclusive():
-            workspace.journal(os.path.basename(prefix))
+            workspace.journal(base)  # If we die, the next save removes the data files.
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(entries.index_path(prefix))
+            workspace.settle(base, NO_INDEX)
 
     @contextlib.contextmanager
     def _workspace(self, path: str, durable: bool) -> Iterator[Workspace]:

@@ -18,6 +18,7 @@ from checkpoint_io.storage.local import locks, owners
 from checkpoint_io.storage.local.files import sync_folder, write_new
 from checkpoint_io.storage.local.mounts import mount_of
 
+NO_INDEX = -1  # In place of a shard count.
 _LOCK = ".shardwright-lock"
 _OWNER = "owner"  # Locked while the writer lives. Its time is the start of the lease.
 _JOURNAL = "journal"  # Names a prefix that may have data files to spare.
@@ -72,6 +73,26 @@ class Workspace:
         """Notes that the files of the prefix `base` are about to change."""
         self._place(_JOURNAL, os.fsencode(base), 0o644)
 
+    def settle(self, base: str, live: int) -> None:
+        """Ends the change, under the lock that it began under, with an index for `live` shards.
+
+        The index is not read back, since a mount's cache may not have it yet.
+        """
+        try:
+            self._remove_data_but(base, live)
+            os.unlink(os.path.join(self.path, _JOURNAL))
+        except OSError as error:
+            logging.info("Leaving the spare files of %r to the end of the save: %r", base, error)
+
+    def live_count(self, base: str) -> int:
+        """The shard count in a prefix's index. Only the folder's listing can show `NO_INDEX`."""
+        try:
+            return self._files.header(os.path.join(self.folder, base)).num_shards
+        except FileNotFoundError:
+            if entries.index_path(base) in os.listdir(self.folder):
+                raise  # rclone's cache does this to a file that was replaced under a reader.
+            return NO_INDEX
+
     def _place(self, name: str, data: bytes, mode: int) -> None:
         draft = os.path.join(self.path, "draft")
         write_new(draft, data, durable=False)
@@ -115,7 +136,7 @@ class Workspace:
             if not os.path.islink(self.path) and self._is_dead():
                 self._clear()
         except FileNotFoundError:
-            pass  # Its writer has just removed it.
+            pass  # Its writer has just removed it, or the index cannot be read yet.
         except OSError as error:
             logging.warning("Could not clear the leftovers in %r: %r", self.path, error)
         finally:
@@ -148,13 +169,13 @@ class Workspace:
 
     def _remove_spare_data(self, base: str) -> None:
         """Removes the data files of a prefix that its index does not point to."""
+        # With a damaged index there is no telling which files are spare.
+        with contextlib.suppress(FormatError):
+            if entries.data_files(os.listdir(self.folder), base):
+                self._remove_data_but(base, self.live_count(base))
+
+    def _remove_data_but(self, base: str, live: int) -> None:
         counts = entries.data_files(os.listdir(self.folder), base)
-        try:
-            live = self._files.header(os.path.join(self.folder, base)).num_shards if counts else -1
-        except FileNotFoundError:
-            live = -1
-        except FormatError:
-            return  # With a damaged index there is no telling which files are spare.
         spare = [name for name, count in counts.items() if count != live]
         if spare and self._durable:
             sync_folder(self.folder)  # The old index must be gone for good before its files go.

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import contextlib
 import errno
 import fcntl
 import os
@@ -107,6 +108,31 @@ def test_an_upload_that_fails_at_the_close_fails_the_save(mounted, monkeypatch, 
     with pytest.raises(cio.CheckpointError, match="injected"):
         save(prefix, 2)
     assert version_at(prefix) == 1
+
+
+@pytest.mark.parametrize("shards", [2, 3])
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_index_that_the_cache_cannot_read_yet_keeps_its_files(
+    shards, fails, monkeypatch, prefix, tmp_path
+):
+    """rclone's write cache answers so for a file that was replaced while a reader had it open."""
+
+    def not_uploaded(*_):
+        raise FileNotFoundError(errno.ENOENT, "injected")
+
+    def refuse_the_switch(source, target):
+        if fails and target.endswith(".index"):
+            raise OSError(errno.EIO, "injected")
+
+    save(prefix, 1, size=9)
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStorage, "read_into", not_uploaded)
+        spy(patch, "replace", refuse_the_switch)
+        with pytest.raises(cio.CheckpointError) if fails else contextlib.nullcontext():
+            save(prefix, 2, shards, size=9)
+    assert version_at(prefix) == (1 if fails else 2)
+    save(prefix, 3, size=9)
+    assert sorted(os.listdir(tmp_path)) == usual_names(2)
 
 
 @pytest.mark.parametrize("is_supported", [True, False])
