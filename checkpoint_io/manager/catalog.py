@@ -29,6 +29,7 @@ class Catalog(Survey):
 
     def __init__(self, files: Folders, folder: str, name: str) -> None:
         self._lock = threading.Lock()
+        self._unconfirmed: dict[str, Entry] = {}  # Ours to list, if the state file has missed them.
         super().__init__(files, folder, name)
         _catalogs.add(self)
 
@@ -42,6 +43,11 @@ class Catalog(Survey):
         with self._lock:
             self._read(check_headers)
 
+    def expect(self, record: Record, preserved: bool = False) -> None:
+        """Has a later write of the state file list this save, should an outage prevent its own."""
+        with self._lock:
+            self._unconfirmed[record.name] = Entry(record, time.time(), preserved=preserved)
+
     @shielded
     def add(self, record: Record, retention: Retention, damaged: set[str], durable: bool) -> None:
         """Lists a committed checkpoint, and then deletes those that have expired."""
@@ -52,17 +58,28 @@ class Catalog(Survey):
             preserved = earlier is not None and earlier.preserved
             self._own[record.name] = Entry(record, time.time(), preserved=preserved)
 
-        self._revise(enter, retention, damaged, durable)
+        self.expect(record)
+        self._revise(record.name, enter, retention, damaged, durable)
 
     def _revise(
-        self, enter: Callable[[], None], retention: Retention, damaged: set[str], durable: bool
+        self,
+        new: str,
+        enter: Callable[[], None],
+        retention: Retention,
+        damaged: set[str],
+        durable: bool,
     ) -> None:
-        """Lets `enter` change the list, whose last entry is then the latest, and applies rules."""
+        """Has `enter` put `new` in the list, whose last entry is the latest, and applies rules."""
         doomed: list[str] = []
 
+        def go_back() -> None:
+            self._own, self._last_preserved, self._spared = dict(own), last_preserved, spared
+
         def new_state() -> bytes:
+            go_back()  # An earlier try has not been written.
             self._read(check_headers=False)
             self._spare_abandoned(retention)
+            self._list_missed(but=new)
             enter()
             listed = [entry for entry in self._own.values() if entry.is_listed]
             after, self._last_preserved = retention.apply(
@@ -81,16 +98,39 @@ class Catalog(Survey):
                     self._spared[name] = entry.record
                 else:
                     doomed.append(name)
+                    # A write that seems to fail may have taken it off the list.
+                    self._unconfirmed[name] = before
             for name in filter(is_inside, doomed):
                 del self._own[name]
             latest = [entry for entry in after if entry.is_listed][-1].record.name
             return state_file.encode(self._state_with(latest, retention))
 
         with self._lock:
-            with explained("write", self._state_path):
-                self._files.update(self._state_path, new_state, durable)
+            own, last_preserved, spared = self._own, self._last_preserved, self._spared
+            try:
+                with explained("list a saved checkpoint in", self._state_path):
+                    self._files.update(self._state_path, new_state, durable)
+            except BaseException:
+                go_back()
+                raise
+            self._unconfirmed.clear()
             self._publish("", {}, "")
         self._delete(doomed)
+
+    def _list_missed(self, but: str) -> None:
+        """Lists the saves that we know for ours, and of which the state file has no record."""
+        missed = {
+            name: entry
+            for name, entry in self._unconfirmed.items()
+            if name != but
+            and (found := self._own.get(name))
+            and found.record.is_same_save(entry.record)
+            and not (found.is_listed or name in self._notes.records)
+        }
+        if missed:
+            self._own.update(missed)
+            for entry in self._oldest_first([e for e in self._own.values() if e.is_listed]):
+                self._own[entry.record.name] = self._own.pop(entry.record.name)
 
     @shielded
     def claim(self, name: str) -> None:

@@ -124,7 +124,11 @@ class Survey:
         if not notes.has(self._name) and known.keys().isdisjoint(listed) and is_inside(latest):
             # Another saver has replaced the whole file, which is not the user's word on our list.
             listed = {**{name: 0 for name in known if name in present}, **listed}
-        found = sorted(filter(self._pattern.fullmatch, present - listed.keys()), key=self._number)
+        unlisted = present - listed.keys()
+        if known or notes.has(self._name):
+            # A mount's cache or a late request can bring back the index of a deleted checkpoint.
+            unlisted &= self._with_data | notes.records.keys()
+        found = sorted(filter(self._pattern.fullmatch, unlisted), key=self._number)
         own = {}
         for name in [*found, *filter(self._pattern.fullmatch, listed)]:
             record = self._record(name, check and name in listed)

@@ -104,7 +104,11 @@ class Folders(abc.ABC):
 
     @abc.abstractmethod
     def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
-        """Writes a small file in one step. Where there are locks, updates take turns."""
+        """Writes a small file in one step.
+
+        Updates take turns where there are locks. In a store, `new_data` is called again if another
+        update has come in between.
+        """
 
     @abc.abstractmethod
     def delete(self, prefix: str) -> None:

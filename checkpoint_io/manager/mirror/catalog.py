@@ -35,7 +35,7 @@ class MirrorCatalog(Catalog):
             self._own = own
             self._follow_the_hours(local)
 
-        self._revise(enter, rules, damaged, durable=True)
+        self._revise(entry.record.name, enter, rules, damaged, durable=True)
 
     def _arrival(self, entry: Entry, preserved: bool) -> Entry:
         stamp = entry.record.time if entry.stamp is None else entry.stamp

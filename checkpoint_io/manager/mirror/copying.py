@@ -190,6 +190,7 @@ class Copier:
     def _deliver(self, save: Save, goal: Goal, mirror: MirrorCatalog) -> None:
         entry, there = save.local, mirror.contents
         assert entry is not None
+        mirror.expect(entry.record, entry.preserved)
         if self._has_files(save, there) or self._copy(entry.record, goal, there):
             self.damaged_there.discard(entry.record.name)
             self._patience.give_way()

@@ -160,13 +160,26 @@ class Bucket(abc.ABC):
 
     def overwrite(self, key: str, data: bytes, guard: Guard, over: str = ABSENT) -> str:
         """Like `put`, but it goes on to write over any other version that the guard lets it."""
+        write = functools.partial(self.put, key, data)
+        return self.replace(key, write, lambda: self._version_with(key, data), guard, over)
 
-        def own() -> str | None:
-            found = self.stat(key)
-            is_equal = found.size == len(data) and (not data or self.get(key, 0, len(data)) == data)
-            return found.version if is_equal else None
+    def revise(self, key: str, new_data: Callable[[], bytes]) -> None:
+        """Writes an object that no one has changed since `new_data` began to make it."""
+        data = b""
 
-        return self.replace(key, functools.partial(self.put, key, data), own, guard, over)
+        def write(over: str) -> str:
+            nonlocal data
+            data = new_data()
+            return self.put(key, data, over)
+
+        first = self.version(key)
+        self.replace(key, write, lambda: self._version_with(key, data), lambda _: None, first)
+
+    def _version_with(self, key: str, data: bytes) -> str | None:
+        """The object's version, if it holds just these bytes."""
+        found = self.stat(key)
+        is_equal = found.size == len(data) and (not data or self.get(key, 0, len(data)) == data)
+        return found.version if is_equal else None
 
     @contextlib.contextmanager
     def _requesting(self) -> Iterator[None]:

@@ -110,9 +110,7 @@ class ObjectStorage(RemoteStorage):
         return [item.key[len(start) :] for item in self._bucket.listing(start)]
 
     def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
-        key = self._key(path)
-        # The last writer wins. The condition only keeps this write from arriving after a later one.
-        self._bucket.overwrite(key, new_data(), lambda _: None, self._bucket.version(key))
+        self._bucket.revise(self._key(path), new_data)
 
     @shielded
     def delete(self, prefix: str) -> None:
