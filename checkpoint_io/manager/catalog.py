@@ -15,6 +15,7 @@ from checkpoint_io.errors import explained
 from checkpoint_io.manager.records import Entry, Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.survey import Survey, is_inside
+from checkpoint_io.manager.unfinished import Unfinished
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage.base import Folders
 from sharding_policies.errors import listing
@@ -29,7 +30,7 @@ class Catalog(Survey):
 
     def __init__(self, files: Folders, folder: str, name: str) -> None:
         self._lock = threading.Lock()
-        self._unconfirmed: dict[str, Entry] = {}  # Ours to list, if the state file has missed them.
+        self._unfinished = Unfinished()
         super().__init__(files, folder, name)
         _catalogs.add(self)
 
@@ -41,12 +42,13 @@ class Catalog(Survey):
     def refresh(self, check_headers: bool = True) -> None:
         """Looks at the folder as it is now."""
         with self._lock:
-            self._read(check_headers)
+            # A save that the state file has missed may have replaced one that it lists.
+            self._read(check_headers or bool(self._unfinished))
 
     def expect(self, record: Record, preserved: bool = False) -> None:
         """Has a later write of the state file list this save, should an outage prevent its own."""
         with self._lock:
-            self._unconfirmed[record.name] = Entry(record, time.time(), preserved=preserved)
+            self._unfinished.expect(record, preserved=preserved)
 
     @shielded
     def add(self, record: Record, retention: Retention, damaged: set[str], durable: bool) -> None:
@@ -59,27 +61,27 @@ class Catalog(Survey):
             self._own[record.name] = Entry(record, time.time(), preserved=preserved)
 
         self.expect(record)
-        self._revise(record.name, enter, retention, damaged, durable)
+        self._revise(record, enter, retention, damaged, durable)
 
     def _revise(
         self,
-        new: str,
+        new: Record,
         enter: Callable[[], None],
         retention: Retention,
         damaged: set[str],
         durable: bool,
     ) -> None:
         """Has `enter` put `new` in the list, whose last entry is the latest, and applies rules."""
-        doomed: list[str] = []
+        doomed: list[Entry] = []
 
         def go_back() -> None:
             self._own, self._last_preserved, self._spared = dict(own), last_preserved, spared
 
         def new_state() -> bytes:
-            go_back()  # An earlier try has not been written.
+            go_back()  # What an earlier try has changed counts only if it is in the file.
             self._read(check_headers=False)
             self._spare_abandoned(retention)
-            self._list_missed(but=new)
+            self._list_missed(but=new.name)
             enter()
             listed = [entry for entry in self._own.values() if entry.is_listed]
             after, self._last_preserved = retention.apply(
@@ -97,11 +99,10 @@ class Catalog(Survey):
                     self._own[name] = dataclasses.replace(entry, stamp=before.stamp)
                     self._spared[name] = entry.record
                 else:
-                    doomed.append(name)
-                    # A write that seems to fail may have taken it off the list.
-                    self._unconfirmed[name] = before
-            for name in filter(is_inside, doomed):
-                del self._own[name]
+                    doomed.append(before)
+                    if is_inside(name):
+                        del self._own[name]
+            self._unfinished.retiring(new, list(doomed))
             latest = [entry for entry in after if entry.is_listed][-1].record.name
             return state_file.encode(self._state_with(latest, retention))
 
@@ -113,20 +114,15 @@ class Catalog(Survey):
             except BaseException:
                 go_back()
                 raise
-            self._unconfirmed.clear()
+            self._unfinished = Unfinished()
             self._publish("", {}, "")
-        self._delete(doomed)
+        for record in self._delete(doomed):
+            with self._lock:
+                self._unfinished.expect(record, held=True)
 
     def _list_missed(self, but: str) -> None:
-        """Lists the saves that we know for ours, and of which the state file has no record."""
-        missed = {
-            name: entry
-            for name, entry in self._unconfirmed.items()
-            if name != but
-            and (found := self._own.get(name))
-            and found.record.is_same_save(entry.record)
-            and not (found.is_listed or name in self._notes.records)
-        }
+        missed = self._unfinished.missed(self._own, self._notes)
+        missed.pop(but, None)
         if missed:
             self._own.update(missed)
             for entry in self._oldest_first([e for e in self._own.values() if e.is_listed]):
@@ -140,7 +136,7 @@ class Catalog(Survey):
 
     def retire_spared(self, retention: Retention) -> None:
         """Deletes the expired checkpoints that stayed only while they were being copied."""
-        doomed: list[str] = []
+        doomed: list[Entry] = []
 
         def new_state() -> bytes:
             self._read(check_headers=False)
@@ -149,7 +145,7 @@ class Catalog(Survey):
                 entry = self._own.get(name)
                 is_same = entry and record.is_same_save(self._record(name, check=True))
                 if entry and is_same and entry.held and entry.is_listed and name != latest:
-                    doomed.append(name)
+                    doomed.append(entry)
                     del self._own[name]
             return state_file.encode(self._state_with(latest, self.noted_rules() or retention))
 
@@ -161,18 +157,27 @@ class Catalog(Survey):
                 with explained("write", self._state_path):
                     self._files.update(self._state_path, new_state, True)
                 self._publish(self.view.candidates[0], {}, "")
-                self._delete(doomed)
+                for record in self._delete(doomed):
+                    self._unfinished.expect(record, held=True)
             self._spared = {n: r for n, r in self._spared.items() if n not in free}
 
-    def _delete(self, doomed: Sequence[str]) -> None:
-        for name in doomed:
+    def _delete(self, doomed: Sequence[Entry]) -> list[Record]:
+        """Returns those to try again."""
+        left = []
+        for entry in doomed:
+            name = entry.record.name
             if not is_inside(name):
                 self._warn(f"Keeping the expired {name}, which is outside {self._folder}.")
                 continue
             try:
                 self._files.delete(self._path(name))
             except OSError as error:
-                self._warn(f"Could not delete the expired {name}; remove it by hand: {error!r}")
+                left.append(entry.record)
+                self._warn(
+                    f"Could not delete the expired {name}. This manager's next save tries again; "
+                    f"otherwise remove it by hand: {error!r}"
+                )
+        return left
 
     def _spare_abandoned(self, retention: Retention) -> None:
         """A restart with other arguments may be a slip, which must not cost a run its best."""

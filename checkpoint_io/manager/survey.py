@@ -91,9 +91,11 @@ class Survey:
             floor = self._notes.last_preserved(self._name) if theirs else None
             floor = state.last_preserved if floor is None else floor
             self._take_own(present, listed, latest, floor, check_headers)
+        now = time.time()
         if self._last_preserved is None:
-            now = time.time()
             self._last_preserved = now - 1 if state is _NO_STATE else min(floor, now)
+        elif noted := self._notes.last_preserved(self._name):  # A failed write may have arrived.
+            self._last_preserved = max(self._last_preserved, min(noted, now))
         others = {name: stamp for name, stamp in listed.items() if name not in self._own}
         self._others = {
             name: stamp
@@ -137,7 +139,8 @@ class Survey:
                 held = listed.get(name, math.inf) <= floor  # The first release noted no standing.
             stamp = None
             if name in listed and name in known and known[name].record is record:
-                stamp, held, preserved = known[name].stamp, known[name].held, known[name].preserved
+                stamp, held = known[name].stamp, known[name].held
+                preserved |= known[name].preserved
             elif name in listed and (held or min(listed[name], now) > floor):
                 # Stock TensorFlow keeps whatever fails this test, also when the clock is behind.
                 stamp = min(listed[name], now)
@@ -147,10 +150,10 @@ class Survey:
     def _record(self, name: str, check: bool) -> Record:
         """The state file's record, unless the checkpoint has been saved again since."""
         noted = stored = self._notes.records.get(name)
-        if noted is None or check:
+        mine = self._own[name].record if name in self._own else None
+        if noted is None or check or (mine and not mine.is_same_save(noted)):
             stored = self._stored_record(name) or noted
         stored = stored or Record(name, 0, self._number(name))
-        mine = self._own[name].record if name in self._own else None
         return next(r for r in (mine, noted, stored) if r and r.is_same_save(stored))
 
     def _stored_record(self, name: str) -> Record | None:

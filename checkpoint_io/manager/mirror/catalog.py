@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 from checkpoint_io.manager.catalog import Catalog
 from checkpoint_io.manager.mirror import history
@@ -35,7 +36,7 @@ class MirrorCatalog(Catalog):
             self._own = own
             self._follow_the_hours(local)
 
-        self._revise(entry.record.name, enter, rules, damaged, durable=True)
+        self._revise(entry.record, enter, rules, damaged, durable=True)
 
     def _arrival(self, entry: Entry, preserved: bool) -> Entry:
         stamp = entry.record.time if entry.stamp is None else entry.stamp
@@ -65,6 +66,15 @@ class MirrorCatalog(Catalog):
                 f"This run was not restored from its mirror {self._folder} by a manager. What is "
                 f"there is kept until you delete it: {listing(names)}."
             )
+
+    def _take_own(
+        self, present: set[str], listed: Mapping[str, float], latest: str, floor: float, check: bool
+    ) -> None:
+        """A copy that has replaced a listed checkpoint is yet to be listed itself."""
+        super()._take_own(present, listed, latest, floor, check)
+        for name, entry in self._own.items():
+            if not entry.record.is_same_save(self._notes.records.get(name, entry.record)):
+                self._own[name] = dataclasses.replace(entry, stamp=None)
 
     def _oldest_first(self, own: list[Entry]) -> list[Entry]:
         """The list has the order of `history.merge`, which numbers alone do not give."""

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 import time
 from unittest import mock
 
@@ -75,7 +76,7 @@ def test_an_outage_costs_no_hourly_checkpoint(tmp_path, moment):
         with outage(tmp_path, moment), pytest.raises(cio.CheckpointError):
             save(manager, 2)
         save(manager, 3)
-    assert {1, 3} <= set(on_disk(tmp_path))
+    assert on_disk(tmp_path) == [1, 3]
 
 
 @pytest.mark.parametrize("kind", STORES)
@@ -108,3 +109,65 @@ def test_an_index_that_comes_back_without_its_data_is_passed_over(tmp_path):
     save(manager, 4)
     restarted = cio.TreeManager(tmp_path, 2)
     assert (restarted.restore()["step"], restarted.steps) == (4, [3, 4])
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("is_mirrored", [False, True])
+def test_an_outage_as_the_rules_change_costs_no_best(tmp_path, moment, is_mirrored):
+    kept = tmp_path / "kept"
+    folder, mirror = (tmp_path / "local", kept) if is_mirrored else (kept, None)
+    save(cio.TreeManager(folder, 1, keep_best=1, mirror=mirror), 3, 4)
+    if is_mirrored:
+        shutil.rmtree(folder)
+    manager = cio.TreeManager(folder, 1, mirror=mirror)
+    manager.restore()
+    with outage(kept, moment), contextlib.suppress(cio.CheckpointError):
+        save(manager, 5)
+    save(manager, 6, 7)
+    assert on_disk(kept) == [3, 7]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("first", "again", "best"), [(0.9, 0.1, 1), (0.1, 0.9, 2)])
+def test_a_number_that_was_saved_again_has_its_new_score(tmp_path, first, again, best, restarts):
+    manager = cio.TreeManager(tmp_path, 1, keep_best=1)
+    manager.save(1, {"step": 1}, {"loss": first})
+    with outage(tmp_path, "before the read"), pytest.raises(cio.CheckpointError):
+        manager.save(1, {"step": 1}, {"loss": again})
+    if restarts:
+        manager = cio.TreeManager(tmp_path, 1, keep_best=1)
+    manager.save(2, {"step": 2}, {"loss": 0.5})
+    manager.save(3, {"step": 3}, {"loss": 0.8})
+    assert (on_disk(tmp_path), manager.best_step) == ([best, 3], best)
+
+
+def test_a_mirror_catches_up_with_an_earlier_number(tmp_path):
+    mirror = tmp_path / "mirror"
+    manager = cio.TreeManager(tmp_path / "local", 1, keep_best=1, mirror=mirror)
+    save(manager, 3, 4)
+    with outage(mirror, "before the read"), pytest.raises(cio.CheckpointError, match="injected"):
+        manager.save(3, {"step": 99}, {"loss": 0})
+        manager.sync()
+    manager.sync()
+    assert (cio.load(mirror)["step"], on_disk(mirror)) == (99, [3])
+
+
+def test_what_the_user_takes_off_the_list_after_an_outage_stays(tmp_path):
+    manager, state = cio.TreeManager(tmp_path, 2), tmp_path / state_file.NAME
+    save(manager, 1, 2)
+    with outage(tmp_path, "before the write"), pytest.raises(cio.CheckpointError):
+        save(manager, 3)
+    lines = state.read_text().splitlines(keepends=True)
+    lines.remove(next(line for line in lines if line.startswith("all_model_checkpoint_timestamps")))
+    state.write_text("".join(line for line in lines if "ckpt-1" not in line))
+    save(manager, 4)
+    assert on_disk(tmp_path) == [1, 3, 4]
+
+
+def test_a_failed_deletion_is_tried_again(tmp_path, caplog):
+    manager = cio.TreeManager(tmp_path, 2)
+    with mock.patch.object(LocalStorage, "delete", side_effect=OSError(errno.EIO, "injected")):
+        save(manager, 1, 2, 3, 4)
+    assert "Could not delete the expired ckpt-1" in caplog.text
+    save(manager, 5)
+    assert on_disk(tmp_path) == manager.steps == [4, 5]
