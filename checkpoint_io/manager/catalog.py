@@ -45,6 +45,7 @@ class Catalog(Survey):
             # A save that the state file has missed may have replaced one that it lists.
             self._read(check_headers or bool(self._unfinished))
 
+    @shielded
     def expect(self, record: Record, preserved: bool = False) -> None:
         """Has a later write of the state file list this save, should an outage prevent its own."""
         with self._lock:

@@ -215,7 +215,11 @@ class Manager:
             def finish() -> None:
                 self.catalog.refresh(check_headers=False)
                 placed = dataclasses.replace(self._placed(record), finite=is_finite())
-                write(dataclasses.replace(placed, name=os.path.basename(name)).to_json())
+                try:
+                    write(dataclasses.replace(placed, name=os.path.basename(name)).to_json())
+                except BaseException:
+                    self.catalog.expect(placed)  # It may have been committed all the same.
+                    raise
                 self._damaged.discard(name)
                 self._is_afresh = False
                 self._as_leader(teams(), lambda: self._list(placed, retention, state.durable))

@@ -16,7 +16,7 @@ class Unfinished:
     """The checkpoints that are ours to retire, although the state file may not list them."""
 
     def __init__(self) -> None:
-        self._saves: dict[str, Entry] = {}
+        self._saves: dict[object, Entry] = {}
         self._retired: dict[object, Sequence[Entry]] = {}  # By the save that the write was for.
 
     def __bool__(self) -> bool:
@@ -24,7 +24,7 @@ class Unfinished:
 
     def expect(self, record: Record, held: bool = False, preserved: bool = False) -> None:
         """Notes a save that is yet to be listed, or one that could not be deleted."""
-        self._saves[record.name] = Entry(record, time.time(), held, preserved)
+        self._saves[record.identity] = Entry(record, time.time(), held, preserved)
 
     def retiring(self, new: Record, expired: Sequence[Entry]) -> None:
         """Notes what the write that lists `new` takes off the list."""

@@ -11,6 +11,7 @@ import pytest
 
 import checkpoint_io as cio
 from checkpoint_io.bundle import state_file
+from checkpoint_io.storage.local.commit import LocalTransaction
 from checkpoint_io.storage.local.store import LocalStorage
 from tests.checkpoint_io.manager.test_manager import on_disk
 from tests.servers import STORES, open_store
@@ -171,3 +172,22 @@ def test_a_failed_deletion_is_tried_again(tmp_path, caplog):
     assert "Could not delete the expired ckpt-1" in caplog.text
     save(manager, 5)
     assert on_disk(tmp_path) == manager.steps == [4, 5]
+
+
+def test_a_save_that_fails_after_its_commit_counts_with_its_score(tmp_path):
+    manager = cio.TreeManager(tmp_path, 1, keep_best=1)
+    manager.save(1, {"step": 1}, {"loss": 0.9})
+    fails_after_the_switch = [None, OSError(errno.EIO, "injected")]
+    with (
+        mock.patch.object(LocalTransaction, "_sync", side_effect=fails_after_the_switch),
+        pytest.raises(cio.CheckpointError, match="is in place"),
+    ):
+        manager.save(1, {"step": 1}, {"loss": 0.1})
+    with (
+        mock.patch.object(LocalTransaction, "commit", side_effect=OSError(errno.EIO, "injected")),
+        pytest.raises(cio.CheckpointError, match="injected"),
+    ):
+        manager.save(1, {"step": 1}, {"loss": 0.7})  # This one replaces nothing.
+    manager.save(2, {"step": 2}, {"loss": 0.5})
+    manager.save(3, {"step": 3}, {"loss": 0.8})
+    assert (on_disk(tmp_path), manager.best_step) == ([1, 3], 1)
