@@ -218,7 +218,8 @@ class Manager:
                 try:
                     write(dataclasses.replace(placed, name=os.path.basename(name)).to_json())
                 except BaseException:
-                    self.catalog.expect(placed)  # It may have been committed all the same.
+                    if self.leads:
+                        self.catalog.expect(placed)  # It may have been committed all the same.
                     raise
                 self._damaged.discard(name)
                 self._is_afresh = False

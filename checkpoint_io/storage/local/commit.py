@@ -99,7 +99,7 @@ class LocalTransaction(LocalStaging, Transaction):
         try:
             taken = {self._workspace.live_count(base)}
         except (FormatError, FileNotFoundError):  # It may be from a later release.
-            taken = set(entries.data_files(os.listdir(self._workspace.folder), base).values())
+            taken = set(self._workspace.data_files(base).values())
         return next(count for count in itertools.count(self._count) if count not in taken)
 
     def _move_shards(self, count: int) -> None:

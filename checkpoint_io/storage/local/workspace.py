@@ -79,10 +79,14 @@ class Workspace:
         The index is not read back, since a mount's cache may not have it yet.
         """
         try:
-            self._remove_data_but(base, live)
+            self._remove_data_but(live, self.data_files(base))
             os.unlink(os.path.join(self.path, _JOURNAL))
         except OSError as error:
             logging.info("Leaving the spare files of %r to the end of the save: %r", base, error)
+
+    def data_files(self, base: str) -> dict[str, int]:
+        """The names of a prefix's data files, each with its shard count."""
+        return entries.data_files(os.listdir(self.folder), base)
 
     def live_count(self, base: str) -> int:
         """The shard count in a prefix's index. Only the folder's listing can show `NO_INDEX`."""
@@ -171,11 +175,10 @@ class Workspace:
         """Removes the data files of a prefix that its index does not point to."""
         # With a damaged index there is no telling which files are spare.
         with contextlib.suppress(FormatError):
-            if entries.data_files(os.listdir(self.folder), base):
-                self._remove_data_but(base, self.live_count(base))
+            if counts := self.data_files(base):
+                self._remove_data_but(self.live_count(base), counts)
 
-    def _remove_data_but(self, base: str, live: int) -> None:
-        counts = entries.data_files(os.listdir(self.folder), base)
+    def _remove_data_but(self, live: int, counts: dict[str, int]) -> None:
         spare = [name for name, count in counts.items() if count != live]
         if spare and self._durable:
             sync_folder(self.folder)  # The old index must be gone for good before its files go.
