@@ -14,8 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 import checkpoint_io as cio
-from checkpoint_io.keras.fit.blow_ups import Watch
-from checkpoint_io.keras.private.inputs import position_of
+from checkpoint_io.fit.blow_ups import Watch
+from checkpoint_io.fit.private.inputs import position_of
 
 EARLY, LATE, EPOCH = 100, 100_000, 100
 LATE_REPLAYED = 10_000  # A replay to LATE would take most of a minute.

@@ -10,16 +10,16 @@ from checkpoint_io.api.arrays import load, open_checkpoint, save, verify
 from checkpoint_io.api.planning import plan, plan_restore
 from checkpoint_io.api.shardings import convert_sharding
 from checkpoint_io.api.tree_manager import TreeManager
-from checkpoint_io.convert.averaging import average
-from checkpoint_io.convert.resharding import reshard
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, MismatchError
-from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.tools.averaging import average
+from checkpoint_io.tools.resharding import reshard
 
 if TYPE_CHECKING:
     from checkpoint_io.api.variables import load_variables
-    from checkpoint_io.keras.fit.callback import ShardedCheckpoint
+    from checkpoint_io.api.weights import load_weights
+    from checkpoint_io.fit.callback import ShardedCheckpoint
     from checkpoint_io.keras.weights.keras2 import import_keras2_weights
-    from checkpoint_io.keras.weights.loading import load_weights
     from checkpoint_io.tf.checkpoint import Checkpoint
     from checkpoint_io.tf.manager import CheckpointManager
     from checkpoint_io.tf.options import CheckpointOptions
@@ -30,12 +30,12 @@ _LAZY = {
     "Checkpoint": "keras.choosing",
     "CheckpointManager": "keras.choosing",
     "CheckpointOptions": "keras.choosing",
-    "ShardedCheckpoint": "keras.fit.callback",
+    "ShardedCheckpoint": "fit.callback",
     "import_keras2_weights": "keras.weights.keras2",
     "device_mesh": "tf.variables.devices",
     "place": "tf.variables.placement",
     "load_variables": "api.variables",
-    "load_weights": "keras.weights.loading",
+    "load_weights": "api.weights",
 }
 
 __all__ = [

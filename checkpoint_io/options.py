@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from checkpoint_io.cluster.team import DEFAULT_TIMEOUT
-from checkpoint_io.restore.rules import RestoreRules, require_rules
+from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings, SnapshotPlace
 from checkpoint_io.storage import PathLike
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy

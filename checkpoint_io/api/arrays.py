@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, overload
 
-from checkpoint_io.api import trees
-from checkpoint_io.api.likes import load_tree
 from checkpoint_io.api.opened import CheckpointReader
-from checkpoint_io.api.tree_saves import TreeSaver
 from checkpoint_io.cluster.team import DEFAULT_TIMEOUT, require_timeout
 from checkpoint_io.manager.finding import find_checkpoint, open_bundle
-from checkpoint_io.restore.rules import RestoreRules, require_rules
+from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings, SnapshotPlace
 from checkpoint_io.save.job import run_save
 from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.trees import tree as trees
+from checkpoint_io.trees.likes import load_tree
+from checkpoint_io.trees.state import TreeSaver
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy
 from sharding_policies.base import require_policy
 

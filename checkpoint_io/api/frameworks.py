@@ -10,12 +10,12 @@ import numpy as np
 from absl import logging
 from numpy.typing import NDArray
 
-from checkpoint_io.api import plain
 from checkpoint_io.bundle.variants import Variant
 from checkpoint_io.keras.private.layers import is_keras_variable
 from checkpoint_io.keras.private.variables import backend_name, value_of
 from checkpoint_io.transfer.sources import Source, array_source
 from checkpoint_io.transfer.targets import Match, NewArray, Target
+from checkpoint_io.trees import plain
 from sharding_policies import dtypes, geometry
 from sharding_policies.errors import printable
 from sharding_policies.tensors import with_details

@@ -6,17 +6,19 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from checkpoint_io.api import frameworks, nodes, plain, trees
-from checkpoint_io.api.likes import Like
+from checkpoint_io.api import frameworks
 from checkpoint_io.keras.private.tracking import Root
 from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules, require_rules
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save.reuse.increments import preview
 from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.trees import nodes, plain
+from checkpoint_io.trees import tree as trees
+from checkpoint_io.trees.likes import Like
 from sharding_policies import Plan, ShardByTaskPolicy, TensorInfo
 from sharding_policies.base import require_policy
 from sharding_policies.tensors import storable

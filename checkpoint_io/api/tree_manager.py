@@ -11,19 +11,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from checkpoint_io.api import trees
-from checkpoint_io.api.likes import load_tree
-from checkpoint_io.api.tree_saves import TreeSaver, in_cluster, teams_of
 from checkpoint_io.cluster.team import DEFAULT_TIMEOUT, require_timeout
 from checkpoint_io.errors import CheckpointError, Fault
-from checkpoint_io.keras.names import stored_labels
+from checkpoint_io.formats.labels import stored_labels
 from checkpoint_io.manager.arguments import require_ranked, retention_of
 from checkpoint_io.manager.manager import Manager, Teams
+from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.rules import RestoreRules, require_rules
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings, SnapshotPlace
 from checkpoint_io.save.job import run_save
 from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.trees import tree as trees
+from checkpoint_io.trees.likes import load_tree
+from checkpoint_io.trees.state import TreeSaver, in_cluster, teams_of
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy
 from sharding_policies.base import require_policy
 from sharding_policies.errors import printable

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.rules import RestoreRules, require_rules
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
 from checkpoint_io.storage import PathLike
 from checkpoint_io.tf.distribute import dtensors

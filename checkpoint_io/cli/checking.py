@@ -7,14 +7,14 @@ import dataclasses
 from typing import Any
 
 from checkpoint_io.cli import choices, output
-from checkpoint_io.convert import converting, values
-from checkpoint_io.keras.stored_graph import TRAINING_STATE
+from checkpoint_io.formats.keras_graph import TRAINING_STATE
 from checkpoint_io.manager.finding import find_checkpoint, refuse_pointer
 from checkpoint_io.manager.listing import runs_in
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.storage import Location
+from checkpoint_io.tools import converting, values
 from sharding_policies.errors import printable
 
 

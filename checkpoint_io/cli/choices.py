@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from checkpoint_io.cli.arguments import UsageError
-from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.runtime.settings import Progress, Settings
 from sharding_policies import (
     BalancedPolicy,

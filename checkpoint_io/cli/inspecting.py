@@ -18,12 +18,12 @@ from checkpoint_io.api.opened import stored_plan
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
-from checkpoint_io.convert import converting, resharding, values
-from checkpoint_io.convert.naming import name_of
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Meter
+from checkpoint_io.tools import converting, resharding, values
+from checkpoint_io.tools.naming import name_of
 from sharding_policies.errors import listing, printable
 from sharding_policies.geometry import Box
 from sharding_policies.selectors import Selector

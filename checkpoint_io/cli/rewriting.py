@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from checkpoint_io.cli import choices, output
-from checkpoint_io.convert import converting, resharding
+from checkpoint_io.tools import converting, resharding
 from sharding_policies.errors import listing, printable
 
 

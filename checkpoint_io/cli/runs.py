@@ -10,11 +10,11 @@ from typing import Any
 from absl import logging
 
 from checkpoint_io.cli import choices, metric_plots, output
-from checkpoint_io.convert.averaging import average
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.manager.listing import Listed, runs_in
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.tools.averaging import average
 from sharding_policies.errors import printable
 from sharding_policies.sizes import format_size
 

@@ -16,7 +16,7 @@ from checkpoint_io.keras.private.variables import backend_name, require_supporte
 
 # The module with TensorFlow's class, and the one with the other.
 _MODULES = {
-    "Checkpoint": ("tf.checkpoint", "keras.on_jax.checkpoint"),
+    "Checkpoint": ("tf.checkpoint", "api.checkpoint"),
     "CheckpointManager": ("tf.manager", "keras.on_jax.manager"),
     "CheckpointOptions": ("tf.options", "options"),
 }

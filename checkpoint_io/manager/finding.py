@@ -12,7 +12,7 @@ from absl import logging
 
 from checkpoint_io.bundle import entries, state_file, table
 from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.keras.names import stored_labels
+from checkpoint_io.formats.labels import stored_labels
 from checkpoint_io.manager.survey import Survey
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime import background

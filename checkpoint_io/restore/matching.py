@@ -10,9 +10,9 @@ from absl import logging
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import Fault, MismatchError
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules, warn_of_shadowed
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules, warn_of_shadowed
 from checkpoint_io.transfer.targets import Match
 from sharding_policies.dtypes import DType
 from sharding_policies.errors import listing, printable

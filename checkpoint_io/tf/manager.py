@@ -10,9 +10,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from checkpoint_io.api import manager as counted
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError
 from checkpoint_io.keras.choosing import instead_of
-from checkpoint_io.manager import counted
 from checkpoint_io.manager.manager import Manager, State
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.options import CheckpointOptions

@@ -15,8 +15,8 @@ from absl import logging
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.formats.labels import stored_labels
 from checkpoint_io.keras.graph.given import require_reached
-from checkpoint_io.keras.names import stored_labels
 from checkpoint_io.keras.private.tracking import is_trackable
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.save.checks import check_prefix

@@ -6,15 +6,15 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
-from checkpoint_io.keras.private.fit_loop import FitLoop
+from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.keras.private.layers import is_layer
 from checkpoint_io.keras.private.variables import require_supported_backend
 from checkpoint_io.manager.manager import Manager, State
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
 
 
 class Backend(Protocol):

@@ -13,21 +13,21 @@ import numpy as np
 from absl import logging
 from jax.experimental import multihost_utils
 
+from checkpoint_io.api.checkpoint import Checkpoint
+from checkpoint_io.api.manager import open_manager
+from checkpoint_io.fit.non_finite import WITH_INFINITY, odd_in_array
+from checkpoint_io.fit.private.fit_loop import FitLoop
+from checkpoint_io.fit.private.loop_jax import Keras3OnJax
 from checkpoint_io.jax.sources import on_host
-from checkpoint_io.keras.backends.non_finite import WITH_INFINITY, odd_in_array
 from checkpoint_io.keras.graph.completeness import require_complete
-from checkpoint_io.keras.on_jax.checkpoint import Checkpoint
-from checkpoint_io.keras.on_jax.loader import KerasLoader
+from checkpoint_io.keras.loader import KerasLoader
 from checkpoint_io.keras.on_jax.manager import CheckpointManager
-from checkpoint_io.keras.on_jax.state import KerasState
-from checkpoint_io.keras.private.fit_loop import FitLoop
-from checkpoint_io.keras.private.loop_jax import Keras3OnJax
 from checkpoint_io.keras.private.variables import value_of
-from checkpoint_io.manager.counted import open_manager
+from checkpoint_io.keras.state import KerasState
 from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
 
 __all__ = ["Checkpoint", "CheckpointManager", "open_manager"]
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpoint_io.keras.backends.non_finite import ABOVE, BELOW, NAN, WITH_INFINITY, odd_in_array
+from checkpoint_io.fit.non_finite import ABOVE, BELOW, NAN, WITH_INFINITY, odd_in_array
+from checkpoint_io.fit.private.fit_loop import FitLoop
+from checkpoint_io.fit.private.loop_tensorflow import Keras3OnTensorFlow
+from checkpoint_io.fit.private.loop_tf_keras import TfKerasLoop
 from checkpoint_io.keras.graph.completeness import require_complete
-from checkpoint_io.keras.private.fit_loop import FitLoop
 from checkpoint_io.keras.private.layers import is_layer
-from checkpoint_io.keras.private.loop_tensorflow import Keras3OnTensorFlow
-from checkpoint_io.keras.private.loop_tf_keras import TfKerasLoop
 from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
 from checkpoint_io.tf.checkpoint import Checkpoint
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph.object_graph import Item, variable_items

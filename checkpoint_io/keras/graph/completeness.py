@@ -10,13 +10,13 @@ from absl import logging
 from checkpoint_io.bundle import graphs
 from checkpoint_io.bundle.entries import NO_LABEL
 from checkpoint_io.errors import MismatchError
+from checkpoint_io.formats.keras_graph import KERAS_STATE, TRAINING_STATE, is_seed
 from checkpoint_io.keras.graph import missed
 from checkpoint_io.keras.graph.loader import Loader
 from checkpoint_io.keras.graph.members import info_of, reach
 from checkpoint_io.keras.private.layers import is_keras_variable, path_of
 from checkpoint_io.keras.private.tracking import is_tf_variable
-from checkpoint_io.keras.stored_graph import KERAS_STATE, TRAINING_STATE, is_seed
-from checkpoint_io.restore.report import RestoreReport
+from checkpoint_io.pairing.report import RestoreReport
 from sharding_policies.errors import listing, printable
 from sharding_policies.tensors import TensorInfo, with_details
 

@@ -11,8 +11,7 @@ import weakref
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
-from checkpoint_io.keras import routes
-from checkpoint_io.keras.alignment import AMBIGUOUS, Aligner, Member, pair_layers
+from checkpoint_io.formats.keras_graph import full_name, is_seed, note_of, retired
 from checkpoint_io.keras.graph.binding import Binder
 from checkpoint_io.keras.graph.members import Outline, SavedLayers, outline_of, reach
 from checkpoint_io.keras.graph.sequential import match_depth
@@ -28,7 +27,8 @@ from checkpoint_io.keras.private.layers import (
 )
 from checkpoint_io.keras.private.tracking import children_of, is_node_on_jax, is_trackable
 from checkpoint_io.keras.private.wiring import wiring_of
-from checkpoint_io.keras.stored_graph import full_name, is_seed, note_of, retired
+from checkpoint_io.pairing import routes
+from checkpoint_io.pairing.alignment import AMBIGUOUS, Aligner, Member, pair_layers
 from sharding_policies.errors import listing
 
 _NUMBERED = re.compile(r"(layer-|layer_with_weights-|)([0-9]{1,9})")

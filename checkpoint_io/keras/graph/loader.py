@@ -7,13 +7,13 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from checkpoint_io.formats.keras_graph import leads_to_optimizer, optimizer_nodes, retired
+from checkpoint_io.formats.labels import stored_labels
 from checkpoint_io.keras.graph.by_keys import graph_by_keys
 from checkpoint_io.keras.graph.matching import KerasMatcher, follow_renames, is_keras_object
 from checkpoint_io.keras.graph.members import SavedLayers
 from checkpoint_io.keras.graph.present import Item, ObjectGraph
-from checkpoint_io.keras.names import stored_labels
 from checkpoint_io.keras.private.layers import is_any_layer
-from checkpoint_io.keras.stored_graph import leads_to_optimizer, optimizer_nodes, retired
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader

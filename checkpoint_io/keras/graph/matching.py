@@ -8,6 +8,7 @@ from typing import Any
 from absl import logging
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.formats.renaming import keeps_endings, move_nodes
 from checkpoint_io.keras.graph.binding import Binder
 from checkpoint_io.keras.graph.layers import LayerMatcher
 from checkpoint_io.keras.graph.members import SavedLayers
@@ -15,9 +16,8 @@ from checkpoint_io.keras.graph.slots import SlotMatcher
 from checkpoint_io.keras.private.derived import put_extras, refresh, retrace
 from checkpoint_io.keras.private.layers import is_any_layer
 from checkpoint_io.keras.private.optimizers import has_listed_slots
-from checkpoint_io.keras.renaming import keeps_endings, move_nodes
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.rules import RestoreRules
 from sharding_policies.errors import listing, printable
 
 

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from checkpoint_io.keras.alignment import Member
+from checkpoint_io.formats.keras_graph import (
+    KERAS_STATE,
+    full_name,
+    is_seed,
+    key_of,
+    keys_by_node,
+    leads_to_optimizer,
+    note_of,
+)
 from checkpoint_io.keras.graph.present import VALUE
 from checkpoint_io.keras.private.derived import (
     BOUNDARIES,
@@ -22,15 +30,7 @@ from checkpoint_io.keras.private.layers import (
     path_of,
 )
 from checkpoint_io.keras.private.tracking import children_of, is_tf_variable
-from checkpoint_io.keras.stored_graph import (
-    KERAS_STATE,
-    full_name,
-    is_seed,
-    key_of,
-    keys_by_node,
-    leads_to_optimizer,
-    note_of,
-)
+from checkpoint_io.pairing.alignment import Member
 from checkpoint_io.restore.reader import BundleReader
 from sharding_policies.tensors import TensorInfo
 

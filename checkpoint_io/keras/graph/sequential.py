@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from checkpoint_io.formats.keras_graph import retired
 from checkpoint_io.keras.private.layers import is_a, is_layer
-from checkpoint_io.keras.stored_graph import retired
 
 _INNER, _STEPS = "_functional", "_operations"
 

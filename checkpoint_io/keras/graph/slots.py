@@ -13,7 +13,17 @@ from typing import Any, NamedTuple
 
 from absl import logging
 
-from checkpoint_io.keras.alignment import Aligner, Member
+from checkpoint_io.formats.keras_graph import (
+    full_name,
+    is_optimizer,
+    key_of,
+    members_of,
+    owners_by_name,
+    plain_paths,
+    retired,
+    slot_kind,
+    slot_owners,
+)
 from checkpoint_io.keras.graph.binding import Binder
 from checkpoint_io.keras.graph.members import info_of, reach
 from checkpoint_io.keras.private.layers import layers_within, own_variables, path_of
@@ -25,17 +35,7 @@ from checkpoint_io.keras.private.optimizers import (
     trained_by,
     variables_in,
 )
-from checkpoint_io.keras.stored_graph import (
-    full_name,
-    is_optimizer,
-    key_of,
-    members_of,
-    owners_by_name,
-    plain_paths,
-    retired,
-    slot_kind,
-    slot_owners,
-)
+from checkpoint_io.pairing.alignment import Aligner, Member
 from sharding_policies.errors import listing, printable
 
 _NUMBER = re.compile(r"_[0-9]+(?=[_/]|$)")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from checkpoint_io.api.checkpoint import count_save
+from checkpoint_io.api.manager import CountedManager, open_manager
 from checkpoint_io.keras.choosing import instead_of
-from checkpoint_io.keras.on_jax.checkpoint import count_save
-from checkpoint_io.keras.on_jax.state import KerasState, is_distributed
-from checkpoint_io.keras.on_jax.walk import walk
 from checkpoint_io.keras.private.layers import is_keras_variable, is_uninitialized
 from checkpoint_io.keras.private.tracking import Root
 from checkpoint_io.keras.private.variables import value_of
-from checkpoint_io.manager.counted import CountedManager, open_manager
+from checkpoint_io.keras.state import KerasState, is_distributed
+from checkpoint_io.keras.walk import walk
 from checkpoint_io.manager.manager import Manager, State
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.options import own_copy

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from checkpoint_io.formats.keras_graph import owners_by_name
 from checkpoint_io.keras.private.layers import path_of
 from checkpoint_io.keras.private.patching import after_call
-from checkpoint_io.keras.stored_graph import owners_by_name
 
 
 def has_listed_slots(obj: Any) -> bool:

@@ -14,9 +14,9 @@ from typing import Any
 
 from checkpoint_io.keras.private.derived import is_lookup
 from checkpoint_io.keras.private.layers import is_a, is_keras_variable, is_layer
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location
 from sharding_policies import Plan, ShardingPolicy

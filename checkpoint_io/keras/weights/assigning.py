@@ -17,10 +17,10 @@ from checkpoint_io.keras.graph.members import info_of
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.layers import all_layers
 from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import TensorInfo, dtypes
 from sharding_policies.errors import listing, printable

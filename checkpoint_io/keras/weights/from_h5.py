@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from absl import logging
 
-from checkpoint_io.convert import keras_files, keras_names
-from checkpoint_io.convert.keras_files import KerasReader
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
+from checkpoint_io.formats import keras_files, keras_names
+from checkpoint_io.formats.keras_files import KerasReader
 from checkpoint_io.keras.graph.members import info_of
-from checkpoint_io.keras.name_pairs import in_order, pair_equal, stem_of
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.file_layout import Branch, layout_of, wraps_lookup
 from checkpoint_io.keras.private.layers import (
@@ -29,8 +28,9 @@ from checkpoint_io.keras.weights import vocabularies
 from checkpoint_io.keras.weights.assigning import Pairs, assign
 from checkpoint_io.keras.weights.members import member_of, pair_or_refuse
 from checkpoint_io.options import CheckpointOptions, settings_of
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.pairing.name_pairs import in_order, pair_equal, stem_of
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from sharding_policies import TensorInfo
 from sharding_policies.errors import listing, printable
 

@@ -10,20 +10,20 @@ from typing import Any
 import keras
 
 from checkpoint_io.bundle import graphs
-from checkpoint_io.convert import keras_files
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.alignment import Member
+from checkpoint_io.formats import keras_files
+from checkpoint_io.formats.keras_graph import full_name, is_optimizer, key_of, note_of
 from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.keras.private.layers import is_keras_variable, own_weights
-from checkpoint_io.keras.stored_graph import full_name, is_optimizer, key_of, note_of
 from checkpoint_io.keras.weights import from_h5, keras2_h5, keras2_lookups
 from checkpoint_io.keras.weights.assigning import Pairs, assign
 from checkpoint_io.keras.weights.members import member_of, pair_listed
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.options import own_copy, settings_of
+from checkpoint_io.pairing.alignment import Member
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.storage import PathLike
 from sharding_policies.errors import listing, printable

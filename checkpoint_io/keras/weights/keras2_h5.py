@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from checkpoint_io.convert import keras_names
-from checkpoint_io.convert.keras_files import KerasReader
-from checkpoint_io.keras import name_pairs
-from checkpoint_io.keras.alignment import Aligner, Member
+from checkpoint_io.formats import keras_names
+from checkpoint_io.formats.keras_files import KerasReader
 from checkpoint_io.keras.graph.members import info_of
 from checkpoint_io.keras.private.file_layout import kind_of
 from checkpoint_io.keras.private.layers import all_layers, own_weights
 from checkpoint_io.keras.weights.assigning import Pairs
 from checkpoint_io.keras.weights.members import member_of, pair_listed
-from checkpoint_io.restore.rules import RestoreRules
+from checkpoint_io.pairing import name_pairs
+from checkpoint_io.pairing.alignment import Aligner, Member
+from checkpoint_io.pairing.rules import RestoreRules
 
 
 def pair_file(

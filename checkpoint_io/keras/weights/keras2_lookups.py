@@ -8,13 +8,13 @@ from typing import Any
 
 import keras
 
-from checkpoint_io.keras.alignment import Aligner, Member
+from checkpoint_io.formats.keras_graph import is_optimizer, key_of, keys_by_node, note_of
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.file_layout import wraps_lookup
 from checkpoint_io.keras.private.layers import all_layers, has_branches, inner_layers
-from checkpoint_io.keras.stored_graph import is_optimizer, key_of, keys_by_node, note_of
 from checkpoint_io.keras.weights import vocabularies
 from checkpoint_io.keras.weights.assigning import Pairs
+from checkpoint_io.pairing.alignment import Aligner, Member
 from checkpoint_io.restore.reader import BundleReader
 
 # A model has a second edge to each layer with weights, out of step with the others.

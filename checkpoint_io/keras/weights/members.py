@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.alignment import AMBIGUOUS, Member, pair_layers
 from checkpoint_io.keras.graph.members import info_of
 from checkpoint_io.keras.private.layers import all_layers, has_branches
+from checkpoint_io.pairing.alignment import AMBIGUOUS, Member, pair_layers
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.rules import RestoreRules
 from sharding_policies import TensorInfo
 from sharding_policies.errors import listing, printable
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.experimental import dtensor
 
-from checkpoint_io.keras.stored_graph import is_seed
+from checkpoint_io.formats.keras_graph import is_seed
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.tf.distribute.dtensors import DVariableTarget
 from checkpoint_io.tf.distribute.servers import ServerTarget, is_remote

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 from absl import logging
 
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save.reuse.increments import preview
 from checkpoint_io.storage import Location

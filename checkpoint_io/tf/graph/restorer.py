@@ -16,10 +16,10 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.keras.graph.completeness import warn_of_random_weights
 from checkpoint_io.keras.graph.loader import Loader
 from checkpoint_io.keras.graph.present import Item, ObjectGraph
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.job import fill_new, naming_changes, restore, verifies_first
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.restore.report import RestoreReport
-from checkpoint_io.restore.rules import RestoreRules
 from checkpoint_io.tf.distribute.servers import servers_do_io
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import registered

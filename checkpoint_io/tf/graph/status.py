@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from checkpoint_io.keras.graph.completeness import report_of
-from checkpoint_io.restore.report import RestoreReport
+from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.tf.graph.object_graph import objects_of
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.private.checkpoints import are_all_restored, coordinator_of, view_of

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from checkpoint_io.convert.keras_files import is_keras_file
+from checkpoint_io.formats.keras_files import is_keras_file
 from checkpoint_io.keras.weights import assigning
 from checkpoint_io.keras.weights.from_h5 import load_keras_file
 from tests.checkpoint_io.keras.test_edited_models import has_names

@@ -12,8 +12,8 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from checkpoint_io.keras.fit.blow_ups import Watch
-from checkpoint_io.keras.private import fit_loop
+from checkpoint_io.fit.blow_ups import Watch
+from checkpoint_io.fit.private import fit_loop
 from tests.checkpoint_io.keras.training import Interrupted
 from tests.support import bits
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.convert import foreign
+from checkpoint_io.formats import foreign
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import locate
 from checkpoint_io.transfer.targets import Request

@@ -13,7 +13,6 @@ import pytest
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.api.tree_saves import TreeSaver
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.mirror import copying
@@ -21,6 +20,7 @@ from checkpoint_io.manager.retention import Retention
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save.job import run_save
 from checkpoint_io.storage import locate
+from checkpoint_io.trees.state import TreeSaver
 from tests.checkpoint_io.cluster.board import MemoryBoard
 from tests.checkpoint_io.manager.test_manager import on_disk
 from tests.servers import open_store

@@ -1,1 +1,0 @@
-"""Work on whole checkpoints, without TensorFlow: reshard, compare, summarize and convert."""

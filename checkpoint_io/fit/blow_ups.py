@@ -1,0 +1,56 @@
+"""Tells weights that training has ruined from weights that are infinite by design."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from absl import logging
+
+from checkpoint_io.fit.non_finite import BELOW, NAN
+from checkpoint_io.keras.backends import backend_of
+from sharding_policies.errors import printable
+
+
+class Watch:
+    """Knows which weights of a model were not finite before training touched them."""
+
+    def __init__(self) -> None:
+        self._by_design: dict[int, set[str]] | None = None
+
+    def learn(self, model: Any) -> None:
+        """Takes the present weights as sound, the first time that there are any."""
+        if self._by_design is not None or not (model.built or _has_weights(model)):
+            return
+        weights, trained = model.weights, set(map(id, model.trainable_weights))
+        self._by_design = {}
+        for weight, find in zip(weights, backend_of(model).odd_values(weights), strict=True):
+            found = find()
+            # A mask may hide more as training goes on. A trained weight has no use for NaN.
+            is_trained = id(weight) in trained
+            self._by_design[id(weight)] = found - {NAN} if is_trained else found | {BELOW}
+
+    def check(self, model: Any) -> Callable[[], bool]:
+        """Takes the present weights. The result says, once and on any thread, if they are sound."""
+        weights, allowed = model.weights, self._by_design or {}
+        pending = list(zip(weights, backend_of(model).odd_values(weights), strict=True))[::-1]
+
+        def is_finite() -> bool:
+            while pending:
+                weight, find = pending.pop()
+                if odd := find() - allowed.get(id(weight), set()):
+                    pending.clear()
+                    name = printable(getattr(weight, "path", weight.name))
+                    logging.warning("TRAINING HAS BLOWN UP: %s holds %s.", name, max(odd))
+                    return False
+            return True
+
+        return is_finite
+
+
+def _has_weights(model: Any) -> bool:
+    """A model whose step calls only its parts never counts as built."""
+    try:
+        return bool(model.weights) and all(layer.built for layer in model.layers)
+    except ValueError:  # tf_keras refuses to list weights that are yet to be made.
+        return False

@@ -1,0 +1,105 @@
+"""The Keras callback."""
+
+from __future__ import annotations
+
+import datetime
+import os
+from typing import Any, Literal
+
+from checkpoint_io.fit.config import Config
+from checkpoint_io.fit.private.callbacks import BothKerases
+from checkpoint_io.fit.schedule import Schedule
+from checkpoint_io.fit.session import Session
+from checkpoint_io.keras.backends import backend_of
+from checkpoint_io.options import own_copy
+from checkpoint_io.storage import PathLike
+
+
+class ShardedCheckpoint(BothKerases):
+    """Saves sharded checkpoints during `fit`, and resumes at the very step when it is run again.
+
+    On SIGTERM it saves after the step under way, stops `fit`, and passes the signal on.
+
+    Args:
+        directory: The folder of the checkpoints, which are named by their step.
+        policy: The sharding policy.
+        save_freq: "epoch", a number of steps, or a time such as "10min" or a `timedelta`. The last
+            epoch, and one that improves `monitor`, end with a save as well.
+        monitor: A metric whose best checkpoint is kept too. With `save_best_only`, "val_loss".
+        mode: Whether its "min" or "max" is best; "auto" asks the metric.
+        save_best_only: Keep only checkpoints that improved `monitor`, and the one to resume from.
+        max_to_keep: How many of the latest, or of the best, to keep. None keeps all.
+        verbose: With 1, prints a line at each save and resume.
+        options: `CheckpointOptions`, for all but `enable_async`.
+        enable_async: Whether saves run in the background.
+        resume: With False, training starts afresh and new checkpoints replace the old.
+        replay_input: Whether a resume draws and discards the batches that are done. Turn it off
+            when that would take too long, as on a repeated dataset after weeks of steps.
+        save_iterator: Store the position of a `tf.data` input, so that a resume need not replay it.
+            The position includes the contents of shuffle and prefetch buffers.
+        incremental: Write only what has changed since the last checkpoint.
+        mirror: A second folder or URL, to which checkpoints are copied in the background. The end
+            of `fit` waits for it, and a resume takes the newest from either place.
+
+    Attributes:
+        manager: The `CheckpointManager` of the last `fit`.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        policy: Any = None,
+        save_freq: str | int | datetime.timedelta = "epoch",
+        *,
+        monitor: str | None = None,
+        mode: Literal["auto", "min", "max"] = "auto",
+        save_best_only: bool = False,
+        max_to_keep: int | None = 3,
+        verbose: int = 0,
+        options: Any = None,
+        enable_async: bool = True,
+        resume: bool = True,
+        replay_input: bool = True,
+        save_iterator: bool = False,
+        incremental: bool = False,
+        mirror: PathLike | None = None,
+    ) -> None:
+        super().__init__()
+        if mode not in ("auto", "min", "max"):
+            raise ValueError(f'mode must be "auto", "min" or "max", but is {mode!r}.')
+        if max_to_keep is not None and max_to_keep < 1:
+            raise ValueError(f"max_to_keep must be positive or None, but is {max_to_keep!r}.")
+        own = own_copy(options)
+        own.incremental = own.incremental or incremental
+        own.enable_async = enable_async
+        own.policy = own.policy if policy is None else policy
+        self._config = Config(
+            os.fsdecode(directory),
+            Schedule.parse(save_freq),
+            monitor or ("val_loss" if save_best_only else None),
+            mode,
+            save_best_only,
+            max_to_keep,
+            verbose,
+            resume,
+            replay_input,
+            save_iterator,
+            own,
+            mirror,
+        )
+        self._session: Session | None = None
+        self.manager: Any = None
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model, config = self.model, self._config
+        loop = backend_of(model).fit_loop(model, config.directory, config.options)
+        if self._session is not None:
+            self._session.abandon()
+            if self._session in loop.callbacks:
+                loop.callbacks.remove(self._session)
+        self._session = Session(config, loop, self.params)
+        self.manager = self._session.manager
+        loop.callbacks.append(self._session)  # Keras is looping over this list, and so calls it.
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Being defined, this keeps Keras from running batch hooks on another thread."""

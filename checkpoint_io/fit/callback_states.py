@@ -1,0 +1,125 @@
+"""The state of the other callbacks, as JSON and arrays. `values` holds the arrays by key."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from checkpoint_io.fit.private.callbacks import FIELDS, written_by
+from checkpoint_io.formats.keras_graph import TRAINING_STATE
+from checkpoint_io.keras.private.layers import is_a
+
+_GET, _SET = "get_checkpoint_state", "set_checkpoint_state"
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple}
+
+
+def _built_in(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any, Sequence[str]]]:
+    """Keras's callbacks that have state, each with a name that is the same in every run."""
+    counts: collections.Counter[str] = collections.Counter()
+    for callback in callbacks:
+        for kind, fields in FIELDS.items():
+            if is_a(callback, kind, or_namesake=True):
+                name = f"{kind}:{getattr(callback, 'monitor', '')}"
+                counts[name] += 1
+                yield f"{name}:{counts[name]}", callback, fields
+
+
+def _empties_its_file(callback: Any) -> bool:
+    return is_a(callback, "CSVLogger") and not callback.append
+
+
+def built_in(callbacks: Sequence[Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The state of Keras's callbacks, by name."""
+    states = {}
+    for name, callback, fields in _built_in(callbacks):
+        present = (field for field in fields if hasattr(callback, field))
+        states[name] = {field: np.asarray(getattr(callback, field)).tolist() for field in present}
+        for number, weight in enumerate(getattr(callback, "best_weights", None) or ()):
+            values[f"{TRAINING_STATE}/{name}/best_weights/{number}"] = np.asarray(weight)
+        if _empties_its_file(callback) and (rows := written_by(callback)) is not None:
+            values[f"{TRAINING_STATE}/{name}/rows"] = np.array(rows, object)
+    return states
+
+
+def restore_built_in(
+    callbacks: Sequence[Any], states: Mapping[str, Any], values: dict[str, Any]
+) -> None:
+    """The inverse of `built_in`. It takes the arrays that it uses out of `values`."""
+    for name, callback, fields in _built_in(callbacks):
+        for field in states.get(name, {}).keys() & set(fields):
+            setattr(callback, field, states[name][field])
+        weights: list[Any] = []
+        while (key := f"{TRAINING_STATE}/{name}/best_weights/{len(weights)}") in values:
+            weights.append(values.pop(key))
+        if weights:
+            callback.best_weights = weights
+        rows = values.pop(f"{TRAINING_STATE}/{name}/rows", np.array(None)).tolist()
+        if rows and isinstance(rows, bytes) and _empties_its_file(callback):
+            callback.csv_file.write(rows.decode(errors="replace"))
+            callback.csv_file.flush()
+            callback.append_header = False
+
+
+def _own(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    counts: collections.Counter[str] = collections.Counter()
+    for callback in callbacks:
+        kind = type(callback).__name__
+        if hasattr(callback, _GET) != hasattr(callback, _SET):
+            raise TypeError(f"{kind} needs both {_GET} and {_SET}, but has only one.")
+        if hasattr(callback, _GET):
+            counts[kind] += 1
+            yield f"{kind}:{counts[kind]}", callback
+
+
+def own(callbacks: Sequence[Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The state of the callbacks that have the two methods, by name."""
+    return {
+        name: _encode(callback.get_checkpoint_state(), name, values)
+        for name, callback in _own(callbacks)
+    }
+
+
+def restore_own(
+    callbacks: Sequence[Any], states: Mapping[str, Any], values: Mapping[str, Any]
+) -> None:
+    """The inverse of `own`."""
+    for name, callback in _own(callbacks):
+        if name in states:
+            callback.set_checkpoint_state(decode(states[name], values))
+
+
+def _encode(state: Any, name: str, values: dict[str, Any]) -> Any:
+    """A scalar as it is, and anything else as a pair of its kind and its content."""
+    if state is None or type(state) in (bool, int, float, str):
+        return state
+    if isinstance(state, Mapping):
+        return ["dict", [_encode(pair, name, values) for pair in state.items()]]
+    for kind, container in _CONTAINERS.items():
+        if isinstance(state, container):
+            return [kind, [_encode(member, name, values) for member in state]]
+    if isinstance(state, bytes):
+        kind, array = "scalar", np.array(state, object)
+    else:
+        kind = "scalar" if isinstance(state, np.generic) else "array"
+        array = np.asarray(state.numpy() if hasattr(state, "numpy") else state)
+        if array.dtype.kind in "OUSMm":
+            raise TypeError(
+                f"The state of {name.partition(':')[0]} holds a {type(state).__name__}. It may "
+                "hold numbers, text, None and numeric arrays, in lists, tuples and dicts."
+            )
+    key = f"{TRAINING_STATE}/own/{len(values)}"
+    values[key] = array
+    return [kind, key]
+
+
+def decode(state: Any, values: Mapping[str, Any]) -> Any:
+    """What `get_checkpoint_state` returned, in new objects each time."""
+    if not isinstance(state, list):
+        return state
+    kind, content = state
+    if kind in ("scalar", "array"):
+        return values[content][()] if kind == "scalar" else values[content].copy()
+    return {**_CONTAINERS, "dict": dict}[kind](decode(member, values) for member in content)

@@ -1,0 +1,1 @@
+"""The private names of Keras that the callback needs to steer `fit`."""

@@ -1,0 +1,149 @@
+"""Steers a running `fit`. Keras has no public way to. The `loop_` files have each kind of `fit`."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, ClassVar
+
+from checkpoint_io.fit.private import inputs
+from checkpoint_io.fit.progress import Input, Progress
+from checkpoint_io.keras.private.patching import replaced
+
+
+class FitLoop(abc.ABC):
+    """The `fit` call that a callback is running under."""
+
+    _DATA: ClassVar[str]  # What `fit` calls the object that it draws its batches through.
+
+    def __init__(self, model: Any) -> None:
+        """Finds the loop on the call stack."""
+        frames = (f for f in _stack(inspect.currentframe()) if f.f_code.co_name == "fit")
+        frame = next((frame for frame in frames if self._DATA in frame.f_locals), None)
+        if frame is None:
+            raise RuntimeError(
+                "ShardedCheckpoint works only under the fit of Keras 3 or tf_keras. In a loop of "
+                "your own, use checkpoint_io.CheckpointManager."
+            )
+        self.model = model
+        self._callback_list = frame.f_locals["callbacks"]
+        self.callbacks: list[Any] = self._callback_list.callbacks
+        self.initial_epoch = int(frame.f_locals["initial_epoch"])
+        given = frame.f_locals["x"]
+        self._dataset = given if inputs.is_dataset(given) else None
+        self._shuffle = frame.f_locals["shuffle"]
+        self._iterator: Any = None  # The one last drawn from.
+        self._data = frame.f_locals[self._DATA]
+        self._frame = (id(frame), frame.f_code)  # The frame itself would keep the dataset alive.
+
+    def is_running(self, frame: FrameType | None) -> bool:
+        """Whether `frame` is inside this `fit`. No callback hears of an exception."""
+        return any((id(outer), outer.f_code) == self._frame for outer in _stack(frame))
+
+    def no_validation(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps an epoch that is cut short from being validated."""
+        return replaced(self.model, "_should_eval", lambda *_: False)
+
+    def no_averaging(self) -> contextlib.AbstractContextManager[None]:
+        """Keeps the optimizer from putting its averages into the model as `fit` ends."""
+        if self.model.optimizer is None:
+            return contextlib.nullcontext()
+        return replaced(self.model.optimizer, "finalize_variable_values", lambda *_: None)
+
+    def before_epoch_end(
+        self, action: Callable[[], None]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Runs `action` before any callback hears that an epoch has ended."""
+        tell_all = self._callback_list.on_epoch_end
+
+        def on_epoch_end(*args: Any, **kwargs: Any) -> None:
+            action()
+            tell_all(*args, **kwargs)
+
+        return replaced(self._callback_list, "on_epoch_end", on_epoch_end)
+
+    def position(self, progress: Progress) -> bytes | None:
+        """The state of the iterator, if the next step draws from it. See `inputs.position_of`."""
+        if self._dataset is None:
+            raise inputs.NoPositionError("the input is not a tf.data.Dataset")
+        is_needed = self._iterator is not None and (progress.calls or self._keeps_iterator())
+        return inputs.position_of(self._source()) if is_needed else None
+
+    def _source(self) -> Any:
+        """The `tf.data` iterator behind the one last drawn from."""
+        return self._iterator
+
+    def _override_once(self, name: str, replacement: Callable[..., Any]) -> None:
+        """Replaces a method of the model for one call. The replacement gets the original first."""
+        state, original = vars(self.model), getattr(self.model, name)
+        was_own = name in state
+
+        def once(*args: Any) -> Any:
+            del state[name]
+            if was_own:
+                state[name] = original
+            running = self.is_running(inspect.currentframe())
+            return replacement(original, *args) if running else original(*args)
+
+        state[name] = once
+
+    @abc.abstractmethod
+    def build(self) -> None:
+        """Makes every variable that training will make."""
+
+    @abc.abstractmethod
+    def expose_position(self) -> None:
+        """Makes `position` and the one given to `seek` work. It comes before both."""
+
+    @abc.abstractmethod
+    def keeping_values(self) -> contextlib.AbstractContextManager[object]:
+        """Keeps what has been read from the model's variables valid, even if the model is run."""
+
+    @abc.abstractmethod
+    def _keeps_iterator(self) -> bool:
+        """Whether the next epoch goes on with the iterator of the one that has just ended."""
+
+    @abc.abstractmethod
+    def input(self) -> Input:
+        """How the input is cut up."""
+
+    @abc.abstractmethod
+    def follow(self, progress: Progress) -> None:
+        """Keeps track of the iterator, and `progress.iterator_epoch` up to date."""
+
+    @abc.abstractmethod
+    def seek(self, progress: Progress, replay_input: bool, position: bytes | None = None) -> None:
+        """Makes the loop go on from `progress`. A `position` takes the place of the replay."""
+
+    @abc.abstractmethod
+    def skip(self, history: list[list[int]], epochs: int, draw: bool) -> None:
+        """Makes the loop train nothing, and moves the input's shuffles on as `history` did."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """Undoes `seek`, once the loop has picked its first epoch."""
+
+    @abc.abstractmethod
+    def steps_in(self, batch: int, progress: Progress) -> int:
+        """How many steps the call with the hook index `batch` took; 0 if it was a replay."""
+
+
+def epochs_of(history: list[list[int]]) -> Progress:
+    """The progress at the end of these epochs."""
+    return Progress(epoch=sum(repeats for _, repeats in history), history=history)
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def discard(iterator: Any, batches: int) -> None:
+    """Draws that many times, or until the input ends."""
+    for _ in range(batches):
+        if next(iterator, None) is None:
+            return

@@ -1,0 +1,105 @@
+"""What can be told of a `fit`'s input without drawing from it, and an iterator's position.
+
+It imports no TensorFlow: whoever passes a `tf.data` input has done so.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+from absl import logging
+
+from checkpoint_io.fit.progress import Input
+
+# Stages that give one element for each that they take, in the same order.
+_ONE_FOR_ONE = ("MapDataset", "PrefetchDataset", "OptionsDataset", "CacheDataset")
+
+
+class NoPositionError(Exception):
+    """The input has no position that could be stored."""
+
+
+def is_dataset(given: Any) -> bool:
+    """Whether an input is a `tf.data.Dataset`."""
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and isinstance(given, tf.data.Dataset)
+
+
+def described(
+    found: Input, steps_per_call: Any, dataset: Any, shuffle: Any, size: Any, examples: Any
+) -> Input:
+    """Adds what a dataset shows, or else the batch size and the length of arrays."""
+    in_order = size is not None and not shuffle
+    if dataset is not None:
+        size, examples, in_order = _batching(dataset)
+    numbers = (size, examples, found.batches, found.steps_per_epoch)
+    size, examples, batches, steps = (None if n is None else int(n) for n in numbers)
+    return dataclasses.replace(
+        found,
+        batch_size=size,
+        examples=examples,
+        batches=batches,
+        steps_per_epoch=steps,
+        steps_per_call=int(steps_per_call),
+        in_order=in_order,
+    )
+
+
+def _batching(dataset: Any) -> tuple[int | None, int | None, bool]:
+    """The batch size, the number of examples, and whether their order is fixed."""
+    stages = [dataset]
+    while len(below := stages[-1]._inputs()) == 1:
+        stages.append(below[0])
+    for number, stage in enumerate(stages[:-1]):
+        if type(stage).__name__.endswith("BatchDataset") and hasattr(stage, "_batch_size"):
+            examples = int(stages[number + 1].cardinality())
+            in_order = all(
+                type(later).__name__.endswith(_ONE_FOR_ONE) for later in stages[:number]
+            ) and not _shuffles_anew(stage)
+            return int(stage._batch_size), examples if examples >= 0 else None, in_order
+    shape = getattr(sys.modules["tensorflow"].nest.flatten(dataset.element_spec)[0], "shape", None)
+    return shape[0] if shape is not None and shape.rank else None, None, False
+
+
+def _shuffles_anew(stage: Any) -> bool:
+    """Whether there is a shuffle with no seed, in this stage or before it."""
+    if type(stage).__name__.endswith("ShuffleDataset") and not (stage._seed or stage._seed2):
+        return True
+    return any(map(_shuffles_anew, stage._inputs()))
+
+
+def position_of(iterator: Any) -> bytes:
+    """An iterator's state. Raises `NoPositionError` if TensorFlow cannot give it."""
+    tf = sys.modules["tensorflow"]
+    if not isinstance(iterator, tf.data.Iterator) or not hasattr(iterator, "_iterator_resource"):
+        raise NoPositionError("the input is distributed")
+    try:
+        (state,) = iterator._serialize_to_tensors().values()
+        return bytes(tf.io.serialize_tensor(state).numpy())
+    except tf.errors.OpError as error:
+        raise NoPositionError(error.message.rstrip(".")) from None
+
+
+def move_to(iterator: Any, position: bytes | None) -> bool:
+    """Gives an iterator a stored state, and returns whether it took it."""
+    if position is None:
+        return False
+    problem = "the input is distributed"
+    if hasattr(iterator, "_iterator_resource"):
+        tf = sys.modules["tensorflow"]
+        try:
+            state = tf.io.parse_tensor(position, tf.variant)
+            tf.raw_ops.DeserializeIterator(
+                resource_handle=iterator._iterator_resource, serialized=state
+            )
+            return True
+        except tf.errors.OpError as error:
+            problem = error.message
+            # The attempt has cancelled the iterator.
+            tf.raw_ops.MakeIterator(
+                dataset=iterator._dataset._variant_tensor, iterator=iterator._iterator_resource
+            )
+    logging.warning("Replaying the input, since the stored position does not fit it: %s", problem)
+    return False

@@ -1,0 +1,140 @@
+"""A `fit` on JAX, which holds the state outside the variables while an epoch runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+from keras.src.trainers.data_adapters import data_adapter_utils
+
+from checkpoint_io.fit.private import inputs
+from checkpoint_io.fit.private.fit_loop import discard
+from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
+from checkpoint_io.fit.progress import Progress
+from checkpoint_io.keras.private.layers import all_layers, is_a
+from checkpoint_io.keras.private.patching import replaced
+from checkpoint_io.keras.private.variables import take_back
+
+
+class _Pass:
+    """One pass over a `tf.data` input. Like Keras's own, it begins when it is first drawn from."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    @functools.cached_property
+    def iterator(self) -> Any:
+        return iter(self._dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.iterator
+
+
+class Keras3OnJax(Keras3Loop):
+    """Its iterators are generators, so that making one does nothing yet."""
+
+    _pass: _Pass | None = None  # The latest, once `expose_position` has worked.
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        if self._before_3_7:
+            raise RuntimeError("On the JAX backend, ShardedCheckpoint needs Keras 3.7 or later.")
+        draw = self._data.data_adapter.get_jax_iterator
+        # Whether one draw gives all the batches of a call, as it does in later releases.
+        self._draws_calls = "super_batch" in inspect.signature(draw).parameters
+
+    def build(self) -> None:
+        """`fit` has made them all before any callback hears of it."""
+
+    def _discard(self, iterator: Any, calls: int = 1) -> None:
+        discard(iterator, calls * (1 if self._draws_calls else self._data.steps_per_execution))
+
+    def _start(self, iterator: Any) -> None:
+        if self._can_reshuffle():
+            discard(iterator, 1)
+
+    def _can_reshuffle(self) -> bool:
+        adapter = self._data.data_adapter
+        if is_a(adapter, "ArrayDataAdapter"):
+            return bool(self._shuffle)
+        return not is_a(adapter, "GeneratorDataAdapter")  # A draw from that one is gone for good.
+
+    def follow(self, progress: Progress) -> None:
+        super().follow(progress)
+        epoch, is_first = self._data._enumerate_iterator, bool(progress.step)
+
+        def epoch_with_a_call() -> Iterator[Any]:
+            nonlocal is_first
+            if is_first:
+                is_first = False
+                with self._doing_nothing(progress):
+                    yield self._blank_call
+            yield from epoch()
+
+        self._data._enumerate_iterator = epoch_with_a_call
+
+    @property
+    def _blank_call(self) -> tuple[Any, ...]:
+        """Its first step, since Keras 3.11 its last step too, and its iterator."""
+        version = tuple(map(int, keras.__version__.split(".")[:2]))
+        return (0, 0, None) if version >= (3, 11) else (0, None)
+
+    @contextlib.contextmanager
+    def _doing_nothing(self, progress: Progress) -> Iterator[None]:
+        """A call that trains nothing, and that no callback hears of.
+
+        A resumed epoch may have no batch left. Without one call, `fit` would have no logs for it,
+        and no state to put back into the variables.
+        """
+        with (
+            replaced(self.model, "train_function", lambda state, _: (dict(progress.logs), state)),
+            replaced(self._callback_list, "on_train_batch_begin", lambda *_: None),
+            replaced(self._callback_list, "on_train_batch_end", lambda *_: None),
+        ):
+            yield
+        take_back(self.model)
+
+    def expose_position(self) -> None:
+        data, adapter = self._data, self._data.data_adapter
+        # Earlier releases draw ahead in a way that cannot be turned off.
+        is_known = hasattr(data, "_one_batch_ahead_iterator")
+        if self._dataset is None or not is_known or jax.process_count() > 1:
+            return
+
+        def get_jax_iterator(super_batch: int | None = None) -> Any:
+            self._pass = _Pass(adapter.get_tf_dataset())
+            batches = data_adapter_utils.get_jax_iterator(self._pass)
+            if super_batch:
+                return data_adapter_utils.super_batch_iterator(batches, super_batch, jnp.stack)
+            return batches
+
+        adapter.get_jax_iterator = get_jax_iterator
+        data._one_batch_ahead_iterator = iter  # A batch drawn ahead would be lost in a resume.
+
+    def position(self, progress: Progress) -> bytes | None:
+        if self._dataset is not None and self._iterator is not None and self._pass is None:
+            raise inputs.NoPositionError("the input is distributed, or this Keras draws ahead")
+        return super().position(progress)
+
+    def _source(self) -> Any:
+        return self._pass and self._pass.iterator
+
+    @contextlib.contextmanager
+    def keeping_values(self) -> Iterator[None]:
+        """`predict` and `evaluate` donate the arrays that they are given, so they get copies."""
+
+        def copied(get_state: Any, *args: Any, **kwargs: Any) -> Any:
+            return jax.tree.map(jnp.copy, get_state(*args, **kwargs))
+
+        with contextlib.ExitStack() as stack:
+            for model in all_layers(self.model):
+                if hasattr(model, "_get_jax_state"):
+                    get_state = functools.partial(copied, model._get_jax_state)
+                    stack.enter_context(replaced(model, "_get_jax_state", get_state))
+            yield

@@ -1,0 +1,153 @@
+"""The `fit` of Keras 3."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from absl import logging
+
+from checkpoint_io.fit.private import inputs
+from checkpoint_io.fit.private.fit_loop import FitLoop, discard, epochs_of
+from checkpoint_io.fit.progress import Input, Progress
+
+
+class Keras3Loop(FitLoop):
+    """What its backends have in common."""
+
+    _DATA = "epoch_iterator"
+    _replay_input = True
+    _replayed = None  # The iterator that a resume drew the finished epochs from.
+    _position: bytes | None = None
+    _length_is_recalled = False  # Whether Keras has its length of the input from an earlier run.
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._before_3_7 = not hasattr(self._data, "_enumerate_iterator")
+        # The method that yields an item for each call of an epoch. An item ends with the iterator.
+        self._calls_method = "enumerate_epoch" if self._before_3_7 else "_enumerate_iterator"
+        if self._before_3_7 and self._data.steps_per_execution > 1:
+            # There, a call that runs out of input is aborted part way, and no callback is told.
+            raise RuntimeError(
+                f"With steps_per_execution above 1, ShardedCheckpoint needs Keras 3.7 or later, "
+                f"but this is {keras.__version__}. Upgrade Keras, or use steps_per_execution=1."
+            )
+
+    def _discard(self, iterator: Any, calls: int = 1) -> None:
+        """Draws what that many calls would train on."""
+        discard(iterator, calls * self._data.steps_per_execution)
+
+    def _start(self, iterator: Any) -> None:
+        """Moves the input's shuffles on as an epoch does, if making an iterator has not."""
+
+    def _can_reshuffle(self) -> bool:
+        """Whether the epochs of this `fit` can change the order that a later one gets."""
+        return self._dataset is not None
+
+    def _keeps_iterator(self) -> bool:
+        return bool(self._data.steps_per_epoch) and self._data._current_iterator is self._iterator
+
+    def input(self) -> Input:
+        data, adapter = self._data, self._data.data_adapter
+        found = Input(None, None, adapter.num_batches, data.steps_per_epoch)
+        return inputs.described(
+            found, data.steps_per_execution, self._dataset, self._shuffle, *self._array_sizes()
+        )
+
+    def _array_sizes(self) -> tuple[int | None, int | None]:
+        adapter = self._data.data_adapter
+        if type(adapter).__name__ != "ArrayDataAdapter":
+            return None, None
+        return adapter._batch_size, adapter._num_samples
+
+    def follow(self, progress: Progress) -> None:
+        enumerate_epoch = getattr(self._data, self._calls_method)
+
+        def calls_after(done: int, draw: bool) -> Iterator[Any]:
+            for call, item in enumerate(enumerate_epoch()):
+                iterator, last = item[-1], self._iterator
+                self._iterator = iterator
+                if self._position is not None:
+                    draw = draw and not self._place(iterator, progress)
+                elif iterator is not last and (last is not None or iterator is not self._replayed):
+                    progress.iterator_epoch = progress.epoch
+                if call >= done:
+                    yield item
+                elif draw:
+                    self._discard(iterator)
+
+        def epoch() -> Iterator[Any]:
+            # `calls` starts above 0 only in the epoch that resumes.
+            yield from calls_after(progress.calls, self._replay_input)
+            recalled, self._length_is_recalled = self._length_is_recalled, False
+            if recalled and next(self._iterator, None) is not None:
+                logging.warning("The input is longer than it was, so epochs are longer from now.")
+                self._data._num_batches = None
+                yield from calls_after(progress.calls, True)
+
+        setattr(self._data, self._calls_method, epoch)
+
+    def _place(self, iterator: Any, progress: Progress) -> bool:
+        """Gives the iterator the stored position. Failing that, it replays the finished epochs."""
+        position, self._position = self._position, None
+        if inputs.move_to(self._source(), position):
+            return True
+        if self._data.steps_per_epoch:
+            calls = (n for at, n in progress.finished_epochs() if at >= progress.iterator_epoch)
+            self._discard(iterator, sum(calls))
+        return False
+
+    def skip(self, history: list[list[int]], epochs: int, draw: bool) -> None:
+        self.model._initial_epoch = epochs
+        if self._can_reshuffle():
+            self._run_dry(epochs_of(history), draw)
+
+    def seek(self, progress: Progress, replay_input: bool, position: bytes | None = None) -> None:
+        self.model._initial_epoch = progress.epoch
+        self._replay_input, self._position, data = replay_input, position, self._data
+        if self._before_3_7:
+            self._keep_best_values()
+        # No step may be left to give the epoch its logs. Keras 3.2 reads the metrics instead.
+        if progress.calls and hasattr(self.model, "_get_metrics_result_or_logs"):
+            saved = dict(progress.logs)
+            self._override_once("_get_metrics_result_or_logs", lambda f, logs: f(logs or saved))
+        is_endless = data.steps_per_epoch and not data.data_adapter.num_batches
+        if replay_input and (position is None or not is_endless):
+            was_unknown = data.num_batches is None
+            self._run_dry(progress, draw=position is None)
+            self._length_is_recalled = was_unknown and data.num_batches is not None
+
+    def _run_dry(self, progress: Progress, draw: bool) -> None:
+        """Keras's own loop runs dry, so it makes iterators, and shuffles, just as it did before."""
+        data = self._data
+        for epoch, calls in progress.finished_epochs():
+            draws = draw and data.steps_per_epoch and epoch >= progress.iterator_epoch
+            with data.catch_stop_iteration():
+                for call, (*_, iterator) in enumerate(getattr(data, self._calls_method)()):
+                    if call == calls:
+                        raise StopIteration
+                    if draws:
+                        self._discard(iterator)
+                        self._replayed = iterator
+                    elif not call:
+                        self._start(iterator)
+
+    def _keep_best_values(self) -> None:
+        """Before 3.7, `EarlyStopping` clears `best` as it picks a direction, so it picks now."""
+        for callback in self.callbacks:
+            if isinstance(callback, keras.callbacks.EarlyStopping) and callback.monitor_op is None:
+                best = getattr(callback, "best", None)
+                if best is not None:
+                    callback._set_monitor_op()
+                    callback.best = best
+
+    def release(self) -> None:
+        self.model._initial_epoch = None
+
+    def steps_in(self, batch: int, progress: Progress) -> int:
+        # Not from `batch`, which is the call's first step before Keras 3.11 and its last since.
+        end = progress.batches + self._data.steps_per_execution
+        # The last call of an epoch may be short, unless the input runs on into the next epoch.
+        known = None if self._data.steps_per_epoch else self._data.data_adapter.num_batches
+        return int(min(end, known or end) - progress.batches)

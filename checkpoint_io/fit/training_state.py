@@ -1,0 +1,203 @@
+"""The state beside the model that a resume needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from checkpoint_io.errors import CheckpointError, MismatchError
+from checkpoint_io.fit import callback_states
+from checkpoint_io.fit.private.callbacks import optimizer_variables, weights_in_order
+from checkpoint_io.fit.private.fit_loop import FitLoop
+from checkpoint_io.fit.progress import Fit, Input, Progress
+from checkpoint_io.formats.keras_graph import TRAINING_STATE
+from checkpoint_io.keras.backends import backend_of
+from checkpoint_io.restore.job import fill_new
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.transfer.targets import Match, NewArray
+from sharding_policies.errors import printable
+
+# Version 2 marks what a reader of version 1 would resume wrongly, and nothing else.
+_VERSION = 2
+_POSITION = f"{TRAINING_STATE}/iterator"
+_REPLACED = f"{TRAINING_STATE}/replaced/"
+# A reader of version 1 refuses these inside `progress`, so they are stored beside it.
+_LATER_FIELDS = ("drawn", "recounted")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63)
+
+
+def _check_history(history: Any, steps: float) -> None:
+    if not isinstance(history, list) or not all(
+        _is_count(calls) and _is_count(repeats) for calls, repeats in history
+    ):
+        raise ValueError("the history is not pairs of counts")
+    if sum(calls * repeats for calls, repeats in history) > steps:
+        raise ValueError("the history has more steps than the run")
+
+
+def _parse_input(fields: Any) -> Input:
+    found = Input(**fields)
+    *sizes, in_order = dataclasses.astuple(found)
+    if not isinstance(in_order, bool) or not all(n is None or _is_count(n) for n in sizes):
+        raise ValueError("the input's sizes are not counts")
+    return found
+
+
+def _parse(record: Any) -> tuple[Progress, dict[str, dict[str, Any]]]:
+    """The progress and the callbacks' state, if a `fit` could have saved them."""
+    at, callbacks = Progress(**record["progress"]), record["callbacks"]
+    at.drawn, at.recounted = record.get("drawn", at.step), record.get("recounted") is True
+    for name in ("epoch", "calls", "batches", "step", "iterator_epoch", "drawn"):
+        if not _is_count(getattr(at, name)):
+            raise ValueError(f"{name} is not a count")
+    steps = math.inf if at.recounted else at.step
+    if not at.calls <= at.batches <= steps or at.drawn > steps:
+        raise ValueError("the epoch has more steps than the whole run")
+    _check_history(at.history, steps)
+    if sum(repeats for _, repeats in at.history) > at.epoch:
+        raise ValueError("the history has more epochs than the run")
+    if not isinstance(at.stopped, bool):
+        raise ValueError("stopped is not true or false")
+    if not all(map(_is_number, at.logs.values())):
+        raise ValueError("the logs are not numbers")
+    for state in callbacks.values():
+        for name, value in state.items():
+            # A monitored value may be a vector of one element.
+            values = value if name == "best" and isinstance(value, list) else [value]
+            if value is not None and not all(map(_is_number, values)):
+                raise ValueError(f"a callback's {name} is not a number")
+    return at, callbacks
+
+
+def _metric_variables(model: Any) -> dict[str, Any]:
+    return {
+        f"{TRAINING_STATE}/metrics/{number}/{position}": variable
+        for number, metric in enumerate(model.metrics)
+        for position, variable in enumerate(metric.variables)
+    }
+
+
+def replaceable(model: Any) -> dict[str, Any]:
+    """The variables that the end of `fit` may overwrite, by the key for their earlier values."""
+    groups = {"weights": weights_in_order(model), "optimizer": optimizer_variables(model)}
+    return {
+        f"{_REPLACED}{group}/{number}_of_{len(variables)}": variable
+        for group, variables in groups.items()
+        for number, variable in enumerate(variables)
+    }
+
+
+def values_to_save(
+    progress: Progress,
+    loop: FitLoop,
+    fits: Sequence[Fit],
+    position: bytes | None,
+    replaced: Mapping[str, Any],
+) -> dict[str, Any]:
+    """The progress, running metrics and callbacks' state, and the given parts of a resume."""
+    values: dict[str, Any] = dict(replaced)
+    metrics = _metric_variables(loop.model) if progress.calls else {}
+    fields = dataclasses.asdict(progress)
+    record = {
+        "version": _VERSION if replaced or fits or progress.recounted else 1,
+        **{name: fields.pop(name) for name in _LATER_FIELDS},
+        "progress": fields,
+        "input": dataclasses.asdict(loop.input()),
+        "fits": [dataclasses.asdict(fit) for fit in fits],
+        "callbacks": callback_states.built_in(loop.callbacks, values),
+        "own": callback_states.own(loop.callbacks, values),
+    }
+    values[TRAINING_STATE] = np.array(json.dumps(record).encode(), object)
+    if position is not None:
+        values[_POSITION] = np.array(position, object)
+    return metrics | values
+
+
+class SavedState:
+    """What `values_to_save` saved, read back."""
+
+    def __init__(self, reader: BundleReader) -> None:
+        self._reader, self._prefix = reader, printable(reader.prefix)
+        self._replaced = {k: t for k, t in reader.tensors.items() if k.startswith(_REPLACED)}
+        self.has_returned_weights = bool(self._replaced)
+        targets = {
+            key: NewArray(match := Match.as_stored(tensor), match.box)
+            for key, tensor in reader.tensors.items()
+            if key.startswith(TRAINING_STATE) and key not in self._replaced
+        }
+        fill_new(reader, list(targets.values()))
+        self._values = {key: target.array for key, target in targets.items()}
+        if TRAINING_STATE not in self._values:
+            raise MismatchError(
+                f"{self._prefix} was not saved by ShardedCheckpoint, so there is no step to resume "
+                "at. Use another folder, and load the weights with checkpoint_io.load_weights."
+            )
+        try:
+            record = json.loads(self._values[TRAINING_STATE].item())
+            if record["version"] > _VERSION:
+                raise CheckpointError(f"A later release wrote {self._prefix}; upgrade Shardwright.")
+            self.progress, self._callbacks = _parse(record)
+            self.input = _parse_input(record["input"]) if "input" in record else None
+            self.fits = [Fit(**fields) for fields in record.get("fits", ())]
+            for fit in self.fits:
+                _check_history(fit.history, math.inf)
+                if not all(map(_is_number, itertools.chain(fit.epochs, *fit.logs.values()))):
+                    raise ValueError("an earlier fit's logs are not numbers")
+            self._own = dict(record.get("own", {}))
+            for state in self._own.values():
+                callback_states.decode(state, self._values)
+            self.position = self._values[_POSITION].item() if _POSITION in self._values else None
+            if not isinstance(self.position, bytes | None):
+                raise ValueError("the input's position is not a string")
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            raise CheckpointError(
+                f"The training state in {self._prefix} is invalid: {printable(cause[:200])}."
+            ) from error
+
+    def restore_built_in(self, callbacks: Sequence[Any]) -> None:
+        """Gives Keras's callbacks their state back. One that is new starts afresh."""
+        callback_states.restore_built_in(callbacks, self._callbacks, self._values)
+
+    def restore_own(self, callbacks: Sequence[Any]) -> None:
+        """The same for the user's callbacks."""
+        callback_states.restore_own(callbacks, self._own, self._values)
+
+    def restore_training_weights(self, model: Any, in_place: bool) -> None:
+        """Undoes what the end of `fit` did to the weights."""
+        variables = {k: v for k, v in replaceable(model).items() if k in self._replaced}
+        stored = {
+            k: t.shape for k, t in self._replaced.items() if k in variables or "/weights/" in k
+        }
+        if stored != {key: tuple(variable.shape) for key, variable in variables.items()}:
+            logging.warning("The model has changed, so it goes on from the weights fit returned.")
+        elif variables:
+            backend_of(model).restore_variables(self._reader, variables, None, in_place)
+
+    def restore_metrics(self, model: Any) -> bool:
+        """Puts the running metrics back, unless they are not those that were saved."""
+        variables = _metric_variables(model)
+        saved = {
+            k: v.shape
+            for k, v in self._values.items()
+            if k.startswith(f"{TRAINING_STATE}/metrics/")
+        }
+        if saved != {key: tuple(variable.shape) for key, variable in variables.items()}:
+            return False
+        for key, variable in variables.items():
+            variable.assign(self._values[key])
+        return True

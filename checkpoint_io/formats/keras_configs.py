@@ -1,0 +1,64 @@
+"""The names and connections of layers in the config of a `.keras` file, which is only parsed."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import posixpath
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from absl import logging
+
+from checkpoint_io.keras.private.wiring import wiring_in
+from checkpoint_io.pairing.name_pairs import bare, in_order, stem_of
+from sharding_policies.errors import printable
+
+
+@dataclasses.dataclass
+class Notes:
+    """By a layer's path in the weights file: its name, and for a model, the `wiring_in` it."""
+
+    names: dict[str, str] = dataclasses.field(default_factory=dict)
+    wirings: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+
+
+def notes_in(text: bytes, paths: Collection[str], source: str) -> Notes:
+    """What a config says of the layers at those paths."""
+    listed: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
+    for path in in_order(paths):
+        folder, place = posixpath.split(path)
+        listed[folder, bare(stem_of(place))].append(path)
+    notes = Notes()
+
+    def note(path: str, config: Mapping[str, Any]) -> None:
+        if path not in paths:
+            return
+        notes.names[path] = str(config.get("name") or "")
+        if "output_layers" in config:
+            notes.wirings[path] = wiring_in(config)
+        kinds = collections.defaultdict(list)
+        for attribute, held in config.items():
+            if _is_object(held):
+                note(posixpath.join(path, attribute), held["config"])
+            elif attribute == "layers" and isinstance(held, list):
+                for layer in filter(_is_object, held):
+                    kinds[bare(layer["class_name"])].append(layer["config"])
+        for kind, configs in kinds.items():
+            places = listed[posixpath.join(path, "layers"), kind]
+            if len(places) == len(configs):  # A shared layer is saved in only one of its places.
+                for place, inner in zip(places, configs, strict=True):
+                    note(place, inner)
+
+    try:
+        note("", json.loads(text)["config"])
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        message = f"The config of {source} cannot help to tell its layers apart: {error!r:.200}"
+        logging.warning("%s", printable(message))
+        return Notes()
+    return notes
+
+
+def _is_object(part: Any) -> bool:
+    return isinstance(part, dict) and "class_name" in part and isinstance(part.get("config"), dict)

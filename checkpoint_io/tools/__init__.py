@@ -1,0 +1,1 @@
+"""Reshard, average, compare and convert stored checkpoints, with no framework."""

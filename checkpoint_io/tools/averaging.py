@@ -1,0 +1,220 @@
+"""The mean of several checkpoints, streamed into a new one."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from absl import logging
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.errors import CheckpointError, Fault, MismatchError
+from checkpoint_io.formats import graph_edits
+from checkpoint_io.formats.keras_graph import TRAINING_STATE
+from checkpoint_io.manager.finding import expand, open_bundle
+from checkpoint_io.manager.listing import runs_in
+from checkpoint_io.manager.mirror.history import is_after
+from checkpoint_io.manager.records import Record
+from checkpoint_io.manager.retention import Retention
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.stored_graph import read_graph
+from checkpoint_io.restore.stored_source import StoredSource
+from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
+from checkpoint_io.save.job import SaveJob, run_save
+from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.tools.resharding import check_destination, select
+from checkpoint_io.transfer.sources import Source, array_source
+from checkpoint_io.transfer.targets import Match
+from sharding_policies import ShardByTaskPolicy, ShardingPolicy, geometry
+from sharding_policies.base import require_policy
+from sharding_policies.errors import listing, printable
+from sharding_policies.geometry import Box
+from sharding_policies.validation import lay_out
+
+# So many sums at once, of so many elements each, stay within what the memory bound allows
+# beyond the budget.
+_SUMS_AT_ONCE, _ELEMENTS = 3, 1 << 19
+
+
+def average(
+    prefixes: PathLike | Iterable[PathLike],
+    destination: PathLike,
+    policy: ShardingPolicy | None = None,
+    *,
+    last: int | None = None,
+    best: int | None = None,
+    drop_optimizer: bool = False,
+    overwrite: bool = False,
+    memory_budget: int | str = DEFAULT_BUDGET,
+    durable: bool = True,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Writes the mean of checkpoints, and returns their prefixes with the newest last.
+
+    Floating-point tensors are summed in float64. All others come from the newest checkpoint.
+
+    Args:
+        prefixes: The checkpoints, or with `last` or `best`, a manager's folder.
+        destination: The new prefix.
+        policy: The policy for the new files.
+        last: Take this many of the run's latest checkpoints.
+        best: Take this many of its best, by the metric that its manager recorded.
+        drop_optimizer: Leave out what the object graph reaches only through an optimizer.
+        overwrite: Whether the destination may exist.
+    """
+    settings = Settings.of(memory_budget, durable, None, progress, storage_options)
+    policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
+    paths = [prefixes] if isinstance(prefixes, str | bytes | os.PathLike) else list(prefixes)
+    if last is not None or best is not None:
+        readers = [open_bundle(p, settings) for p in _chosen(paths, last, best, storage_options)]
+    elif len(paths) < 2:
+        raise ValueError("Give two or more checkpoints, or a run's folder with last or best.")
+    else:
+        readers = _oldest_first([open_bundle(path, settings) for path in paths])
+    target = locate(expand(destination), storage_options)
+    check_destination(target, overwrite)
+    sources = _sources(readers, drop_optimizer)
+    layout = lay_out(policy, [source.info for source in sources])
+    run_save(SaveJob(target, layout, sources, settings, metadata=readers[-1].header.metadata))
+    return [reader.prefix for reader in readers]
+
+
+def _chosen(
+    paths: Sequence[PathLike], last: int | None, best: int | None, options: Mapping[str, Any] | None
+) -> list[str]:
+    count = best if last is None else last
+    if len(paths) != 1 or (last is not None and best is not None):
+        raise ValueError("Give one folder, with either last or best.")
+    if count is None or count < 1:
+        raise ValueError(f"The number of checkpoints must be positive, but is {count!r}.")
+    run = runs_in(paths[0], options)[-1]
+    if best is None:
+        steps = [each.record.step or 0 for each in run.checkpoints]
+        # Where the step goes back, training began again, perhaps from other weights.
+        start = max((at for at in range(1, len(steps)) if steps[at] < steps[at - 1]), default=0)
+        usable = [each for each in run.checkpoints[start:] if each.record.finite]
+        kind = "finite and from its last start" if start else "finite"
+        chosen = usable[-count:]
+        first = chosen[0].record if len(chosen) == count else None
+        if away := [r for r in run.note.records if r.finite and not (first and is_after(first, r))]:
+            raise run.note.refusal(away[-count:])
+    else:
+        usable, kind = [each for each in run.checkpoints if each.rank is not None], "scored"
+        chosen = [each for each in usable if (each.rank or 0) < count]
+        if away := run.best_elsewhere(count):
+            raise run.note.refusal(away)
+        if run.keeps_best is not None and run.keeps_best < count <= len(usable):
+            logging.warning(
+                "The run keeps %d of its best, so these are only the best that are left: %s.",
+                run.keeps_best,
+                printable(listing([_with_score(each.record, run.ranking) for each in chosen], 20)),
+            )
+    if len(usable) < count:
+        raise CheckpointError(
+            f"{count} checkpoints were asked for, but {printable(os.fsdecode(paths[0]))} has "
+            f"{len(usable)} that are {kind}.",
+            Fault.MISSING,
+        )
+    if ruined := [each.record.name for each in run.checkpoints if not each.record.finite]:
+        logging.warning("Leaving out %s: training had blown up.", printable(listing(ruined)))
+    return [each.place.path for each in chosen]
+
+
+def _with_score(record: Record, ranking: Retention) -> str:
+    return f"{record.name} ({ranking.metric}={record.metrics[ranking.metric]:.5g})"
+
+
+def _oldest_first(readers: list[BundleReader]) -> list[BundleReader]:
+    """By their managers' records, or else by the numbers in their names, or else as given."""
+    records = {r: Record.from_json(r.header.record) for r in readers if r.header.record}
+    known = {reader: record for reader, record in records.items() if record}
+    for reader in (reader for reader, record in known.items() if not record.finite):
+        logging.warning("Training had blown up by %s.", printable(reader.prefix))
+    is_one_run = len({re.sub(r"\d+$", "", reader.prefix) for reader in readers}) == 1
+    if len(known) == len(readers):
+        return sorted(readers, key=lambda r: (known[r].order * is_one_run, known[r].time))
+    return sorted(readers, key=lambda r: (len(r.prefix), r.prefix)) if is_one_run else readers
+
+
+def _tensors(reader: BundleReader, drop_optimizer: bool) -> dict[str, Match]:
+    """By a key that, unlike a Keras 3 weight's own, does not depend on what is frozen."""
+    reader.attach_names()
+    return {
+        match.stored.label.plain_key or match.key: match
+        for match in select(reader, None, drop_optimizer)
+        if not match.key.startswith(TRAINING_STATE)
+    }
+
+
+def _sources(readers: Sequence[BundleReader], drop_optimizer: bool) -> list[Source]:
+    newest, turns = readers[-1], threading.Semaphore(_SUMS_AT_ONCE)
+    tensors = [_tensors(reader, drop_optimizer) for reader in readers]
+    for reader, own in zip(readers, tensors, strict=True):
+        _require_alike(reader, own, newest, tensors[-1])
+    sources: list[Source] = []
+    for key, match in tensors[-1].items():
+        # Stock TensorFlow restores a partitioned variable of such a dtype only from its own slices.
+        keeps_slices = len(match.stored.pieces) > 1 and not match.dtype.stock_joins
+        parts = StoredSource.of_pieces(newest, match) if keeps_slices else []
+        for part in parts or [StoredSource(newest, match)]:
+            if _is_averaged(match):
+                pairs = zip(readers[:-1], tensors, strict=False)
+                older = [StoredSource(reader, own[key], part.info.box) for reader, own in pairs]
+                sources.append(_Mean([*older, part], match.dtype.numpy, turns))
+            else:
+                sources.append(part)
+    if (graph := read_graph(newest)) is not None:
+        if drop_optimizer:
+            graph_edits.follow_keys(graph, {match.key: match.key for match in tensors[-1].values()})
+        sources.append(array_source(OBJECT_GRAPH_KEY, graph.SerializeToString(), snapshot=False))
+    return sources
+
+
+def _is_averaged(match: Match) -> bool:
+    return "float" in match.dtype.name or "complex" in match.dtype.name
+
+
+def _require_alike(
+    a: BundleReader, in_a: Mapping[str, Match], b: BundleReader, in_b: Mapping[str, Match]
+) -> None:
+    first, second = (
+        {(key, m.dtype.name, m.shape) for key, m in matches.items() if _is_averaged(m)}
+        for matches in (in_a, in_b)
+    )
+    if keys := sorted({key for key, *_ in first ^ second}):
+        raise MismatchError(
+            printable(
+                f"{a.prefix} and {b.prefix} cannot be averaged: one lacks {listing(keys)}, or has "
+                "another shape or dtype there. If only optimizer state differs, pass "
+                "--drop-optimizer (drop_optimizer=True)."
+            )
+        )
+
+
+class _Mean(Source):
+    """The mean of one box of several stored tensors."""
+
+    def __init__(self, terms: Sequence[Source], dtype: Any, turns: threading.Semaphore) -> None:
+        self.info, self.dashed = terms[-1].info, terms[-1].dashed
+        self._terms, self._dtype, self._turns = terms, dtype, turns
+
+    def read(self, box: Box) -> NDArray[Any]:
+        mean = np.empty(box.shape, self._dtype)
+        wide = np.complex128 if mean.dtype.kind == "c" else np.float64
+        for part in geometry.runs(box, 0, box.size, _ELEMENTS):
+            with self._turns, np.errstate(invalid="ignore"):
+                total = self._terms[0].read(part).astype(wide)
+                for term in self._terms[1:]:
+                    np.add(total, term.read(part), out=total, dtype=wide, casting="unsafe")
+                total /= len(self._terms)
+                mean[geometry.index_in(part, box)] = total
+        return mean
+
+    def release(self) -> None:
+        """There is nothing in memory to let go of."""

@@ -1,0 +1,178 @@
+"""Statistics and comparisons of stored values, streamed a piece at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
+from checkpoint_io.formats import bands
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.stored_source import StoredSource
+from checkpoint_io.runtime.settings import Meter
+from checkpoint_io.tools import comparable, counterparts
+from checkpoint_io.transfer.sources import objects
+from checkpoint_io.transfer.targets import Match
+from sharding_policies.geometry import Box
+
+# Arithmetic widens each element and makes several temporaries of it.
+_WORK_BYTES = 128
+_SHOWN_BYTES = 80
+_MOST_ELEMENTS = 1 << 20
+
+
+def _stream(
+    tensors: Sequence[tuple[BundleReader, StoredTensor]], meter: Meter | None
+) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
+    """The same box of each tensor, in row-major order."""
+    matched = [(reader, Match.as_stored(tensor)) for reader, tensor in tensors]
+    reader, match = matched[0]
+    elements = min(max(reader.settings.budget.total // _WORK_BYTES, 1 << 16), _MOST_ELEMENTS)
+    if match.dtype.itemsize:
+        return bands.side_by_side(matched, elements, meter)
+    return comparable.side_by_side(matched, elements * 8, meter)
+
+
+def preview(reader: BundleReader, tensor: StoredTensor, box: Box) -> NDArray[Any]:
+    """A small box of a tensor, with each string or variant cut short."""
+    match, shown = Match.as_stored(tensor), np.empty(box.shape, tensor.dtype.numpy)
+    if tensor.dtype.name == "string":
+        for at, length in np.ndenumerate(StoredSource(reader, match, box).lengths):
+            start = np.empty(min(length, _SHOWN_BYTES), np.uint8)
+            reader.read_excerpt(tensor.key, Box(at, [1] * len(at)), 0, start)
+            shown[at] = start.tobytes()
+        return shown
+    reader.read(match.requests(box, shown))
+    if tensor.dtype.name == "variant":
+        return objects([element[:_SHOWN_BYTES] for element in shown.flat], box.shape)
+    return plain(shown)
+
+
+def plain(values: NDArray[Any]) -> NDArray[Any]:
+    """The same values in a dtype that NumPy computes with."""
+    if values.dtype.names:  # Quantized.
+        return values[values.dtype.names[0]]
+    if values.dtype.type.__module__.startswith("ml_dtypes"):
+        return values.astype(np.int8 if "int" in values.dtype.name else np.float32)
+    return values
+
+
+@dataclasses.dataclass
+class Statistics:
+    """Of a numeric tensor. The moments are over its finite elements, by magnitude if complex."""
+
+    nan: int = 0
+    infinite: int = 0
+    zero: int = 0
+    finite: int = 0
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    std: float | None = None
+
+
+def statistics(
+    reader: BundleReader, tensor: StoredTensor, meter: Meter | None = None
+) -> Statistics:
+    """Reads a numeric tensor once."""
+    found, mean, squares = Statistics(), 0.0, 0.0
+    for _, (stored,) in _stream([(reader, tensor)], meter):
+        values = plain(stored).reshape(-1)
+        values = np.abs(values) if values.dtype.kind == "c" else values
+        finite = values[np.isfinite(values)]
+        nan = int(np.isnan(values).sum())
+        found.nan, found.infinite = (
+            found.nan + nan,
+            found.infinite + values.size - finite.size - nan,
+        )
+        found.zero += int((finite == 0).sum())
+        if finite.size:
+            low, high = finite.min().item(), finite.max().item()
+            found.min = low if found.min is None else min(found.min, low)
+            found.max = high if found.max is None else max(found.max, high)
+            with np.errstate(over="ignore", invalid="ignore"):
+                wide, total = finite.astype(np.float64), found.finite + finite.size
+                shift = wide.mean() - mean  # Pooling moments keeps precision where sums would not.
+                squares += wide.var() * wide.size + shift**2 * found.finite * wide.size / total
+                mean += shift * wide.size / total
+            found.finite, found.mean, found.std = total, float(mean), math.sqrt(squares / total)
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """One way in which two checkpoints differ. `kind` is missing, shape, dtype or values.
+
+    The key and the name are the first checkpoint's, if it has the tensor.
+    """
+
+    key: str
+    kind: str
+    detail: str
+    name: str
+
+
+def compare(a: BundleReader, b: BundleReader, atol: float, rtol: float) -> Iterator[Difference]:
+    """Differences between each tensor and its counterpart. Object graphs are not compared.
+
+    Values are equal if |a - b| <= atol + rtol * |b|, or both are NaN.
+    """
+    meter = Meter(a.settings.progress, sum(tensor.nbytes for tensor in a.tensors.values()))
+    pairs = counterparts.find(a, b)
+    taken = {OBJECT_GRAPH_KEY, *pairs.values()}
+    listed = [(tensor, "A") for key, tensor in a.tensors.items() if key != OBJECT_GRAPH_KEY]
+    listed += [(tensor, "B") for key, tensor in b.tensors.items() if key not in taken]
+    for first, side in sorted(listed, key=lambda entry: entry[0].key):
+        differs = functools.partial(Difference, first.key, name=first.label.name or first.key)
+        if side == "B" or first.key not in pairs:
+            yield differs("missing", f"only in {side}")
+            continue
+        second = b.tensors[pairs[first.key]]
+        if first.dtype is not second.dtype:
+            yield differs("dtype", f"{first.dtype.name} against {second.dtype.name}")
+        if first.shape != second.shape:
+            yield differs("shape", f"{first.shape} against {second.shape}")
+        elif first.dtype is second.dtype or (first.dtype.itemsize and second.dtype.itemsize):
+            count, largest, at, size = 0, 0.0, None, math.prod(first.shape)
+            for box, (left, right) in _stream([(a, first), (b, second)], meter):
+                positions, gap = _unequal(left.reshape(-1), right.reshape(-1), atol, rtol)
+                if positions.size and at is None:
+                    offsets = np.unravel_index(positions[0], box.shape)
+                    at = [low + int(offset) for low, offset in zip(box.start, offsets, strict=True)]
+                count, largest = count + positions.size, max(largest, gap)
+            if count:
+                by = f", by up to {largest:.6g}" if first.dtype.itemsize else ""
+                detail = f"{count:,} of {size:,} elements differ{by}; the first is at {at}"
+                yield differs("values", detail)
+    meter.finish()
+
+
+def _unequal(
+    left: NDArray[Any], right: NDArray[Any], atol: float, rtol: float
+) -> tuple[NDArray[Any], float]:
+    left, right = plain(left), plain(right)
+    positions = np.flatnonzero(left != right)
+    if left.dtype == object or not positions.size:
+        return positions, 0.0
+    left, right = left[positions], right[positions]
+    wide = np.result_type(left, right, np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        if (
+            left.dtype == right.dtype and left.dtype.kind in "iu"
+        ):  # Exact, where floats would round.
+            gaps = np.maximum(left, right).astype(np.uint64) - np.minimum(left, right).astype(
+                np.uint64
+            )
+        else:
+            gaps = np.nan_to_num(
+                np.abs(left.astype(wide) - right.astype(wide)), nan=np.inf, posinf=np.inf
+            )
+        close = np.isfinite(gaps) & (gaps <= atol + rtol * np.abs(right.astype(wide)))
+    differ = ~(close | (np.isnan(left) & np.isnan(right)))
+    return positions[differ], float(gaps[differ].max(initial=0))

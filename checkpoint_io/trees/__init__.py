@@ -1,0 +1,1 @@
+"""Trees of arrays as states: nested containers, to and from keys."""

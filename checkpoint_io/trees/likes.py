@@ -1,0 +1,237 @@
+"""Matches each leaf of a `like` tree, and gives its values back as the kind of thing it is."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from checkpoint_io.api import frameworks
+from checkpoint_io.errors import Fault, MismatchError
+from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.restore.job import fill_new
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.transfer.targets import Match, NewArray
+from checkpoint_io.trees import plain, random_keys
+from checkpoint_io.trees.tree import Tree
+from sharding_policies import TensorInfo, dtypes, limits
+from sharding_policies.errors import printable
+
+_NUMBER = re.compile(r"(?<![^/])[0-9]{1,20}(?![^/])")
+
+
+def load_tree(reader: BundleReader, like: Any, rules: RestoreRules | None) -> Any:
+    """A checkpoint's values in the structure of `like`, or with None, as a flat dict."""
+    matcher = Matcher(reader, rules)
+    if like is None:
+        arrays = {match.key: NewArray(match, match.box) for match in matcher.match_all()}
+        fill_new(reader, list(arrays.values()))
+        return {key: target.array for key, target in arrays.items()}
+    wanted = Like(like, reader, matcher)
+    matcher.finish()
+    targets = {key: wanted.target(key) for key in wanted.matches}
+    fill_new(reader, list(targets.values()))
+    values = {}
+    for key, target in targets.items():
+        with _naming(key):
+            values[key] = _as_leaf(wanted.tree.leaves[key], target.array)
+    return wanted.tree.rebuilt(values)
+
+
+class Like:
+    """A tree, and the match of each leaf that gets values. The matcher hears of every misfit."""
+
+    def __init__(self, like: Any, reader: BundleReader, matcher: Matcher) -> None:
+        self._matcher = matcher
+        self.tree = Tree(like, self._is_tensor)
+        self._forms = {k: frameworks.stored_like(leaf) for k, leaf in self.tree.leaves.items()}
+        found = {key: self._match(key, form) for key, form in self._forms.items()}
+        self.matches = {key: match for key, match in found.items() if match}
+        for key, problem in random_keys.misfits(reader, self.matches, self.tree.leaves).items():
+            matcher.misfit(key, problem)
+            del self.matches[key]
+        self._refuse_short_sequences()
+        self._refuse_fewer_layers()
+        self._explain_stacks()
+
+    def target(self, key: str) -> Any:
+        """The target whose `array` gets the values of a leaf."""
+        match, form = self.matches[key], self._forms[key]
+        if _is_loose(form):
+            return NewArray(match, match.box, form)
+        return frameworks.target(match, form)
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        """All that comes before a slash in a stored key."""
+        found = set()
+        for key in self._matcher.available:
+            while (key := key.rpartition("/")[0]) and key not in found:
+                found.add(key)
+        return found
+
+    def _is_tensor(self, key: str, value: Any) -> bool:
+        """Whether a list became one tensor depends on what it held, so the checkpoint says."""
+        is_stored = key in self._matcher.available
+        if plain.is_sequence(value):
+            if is_stored:
+                return _sample(value) is not None
+            return (
+                key not in self._folders and isinstance(value, list) and plain.is_one_tensor(value)
+            )
+        return frameworks.is_description(value) and (is_stored or key not in self._folders)
+
+    def _match(self, key: str, form: Any) -> Match | None:
+        stored, loose = self._matcher.available.get(key), _is_loose(form)
+        if plain.is_sequence(form):
+            if not form and stored and stored.shape:  # An empty list takes what was saved.
+                return self._matcher.match(key)
+            form = _sample(form)
+        is_int = isinstance(form, int) and not isinstance(form, bool)
+        dtype, shape = frameworks.describe(key, 0 if is_int else form)
+        if stored and frameworks.holds_variants(form) and stored.dtype.name == "variant":
+            dtype = stored.dtype
+        if stored and loose:
+            kinds = {plain.kind_of(dtype), *["string"] * is_int}
+            dtype = stored.dtype if plain.kind_of(stored.dtype) in kinds else dtype
+        has_values = hasattr(form, "__array__") or frameworks.is_tensorflow(form)
+        return self._matcher.match(key, dtype, shape, has_values=has_values and not loose)
+
+    def _refuse_short_sequences(self) -> None:
+        """With an element gone, each later one would get the values of its neighbour."""
+        lengths = self.tree.lengths
+        for key, start, number, _ in _numbers(self._unwanted if lengths else ()):
+            if start in lengths and number >= lengths[start]:
+                problem = f"saved in a longer sequence than the wanted one of {lengths[start]}"
+                self._matcher.misfit(key, problem)
+
+    def _refuse_fewer_layers(self) -> None:
+        """An nnx state holds a list of layers as a dict by position, with no length.
+
+        The list has shrunk if a variable is stored past the last layer that has one of its name.
+        """
+        last: dict[tuple[str, str], int] = {}
+        for _, start, number, rest in _numbers(self.tree.variables if self._unwanted else ()):
+            last[start, rest] = max(number, last.get((start, rest), 0))
+        for key, start, number, rest in _numbers(self._unwanted if last else ()):
+            if number > last.get((start, rest), number):
+                self._matcher.misfit(key, "saved in a longer list of layers than the wanted one")
+
+    def _explain_stacks(self) -> None:
+        """Says what to do where one side has a list of arrays and the other has their stack."""
+        available = self._matcher.available
+        if self._matcher.skips or not self._matcher.has_problems:
+            return
+        for key in self.tree.leaves:
+            if key in available:
+                continue
+            if f"{key}/0" in available:
+                problem = "saved element by element. Ask for a list, or np.stack it before saving"
+                self._matcher.refuse(key, problem)
+            elif (parent := key.rpartition("/")[0]) in available:
+                problem = f"not in the checkpoint, where {parent} is one tensor. Ask for one array"
+                self._matcher.refuse(key, problem)
+
+    @functools.cached_property
+    def _unwanted(self) -> list[str]:
+        return [key for key in self._matcher.available if key not in self.tree.leaves]
+
+
+def _numbers(keys: Iterable[str]) -> Iterator[tuple[str, str, int, str]]:
+    """For each part of a key that is a number: the key, what is before, the number, the rest."""
+    for key in keys:
+        for found in _NUMBER.finditer(key):
+            yield key, key[: found.start()], int(found[0]), key[found.end() :]
+
+
+def _is_loose(like: Any) -> bool:
+    """Whether a leaf has no width of its own, as Python's numbers and JAX's weak scalars do."""
+    if getattr(like, "weak_type", False):
+        return bool(like.shape == ())
+    is_python = isinstance(like, plain.SCALARS) and not isinstance(like, np.generic)
+    return is_python or plain.is_sequence(like)
+
+
+def _sample(sequence: Any) -> TensorInfo | None:
+    """The tensor that nested sequences of scalars stand for; None if they stand for none."""
+    shape: list[int] = []
+    level = [sequence]
+    while level and all(map(plain.is_sequence, level)):
+        if len(lengths := set(map(len, level))) > 1 or len(shape) > limits.MAX_RANK:
+            return None
+        shape.append(lengths.pop())
+        level = [element for inner in level for element in inner]
+    kinds = {}
+    for element in level:
+        if isinstance(element, plain.SCALARS):
+            kinds[type(element)] = 0 if type(element) is int else element
+        elif getattr(element, "shape", None) == () and hasattr(element, "dtype"):
+            kinds[element.dtype] = element
+        else:
+            return None
+    found = [frameworks.describe("", element)[0] for element in kinds.values()]
+    order = ["bool", "int", "float", "complex", "string"]
+    widest = max(
+        found, key=lambda d: order.index(plain.kind_of(d)), default=dtypes.lookup("float64")
+    )
+    return TensorInfo("", widest.name, shape, nbytes=0)
+
+
+def _as_leaf(like: Any, array: Any) -> Any:
+    if plain.is_sequence(like):
+        if not like:
+            texts = array.dtype == object
+            return plain.resembling(like, (_decoded(array) if texts else array).tolist())
+        return plain.mapped(_as_element, like, array)
+    if _is_loose(like) or isinstance(like, np.generic):
+        return _as_scalar(like, array)
+    return frameworks.typed_like(array, like)
+
+
+def _decoded(array: Any) -> Any:
+    return np.frompyfunc(bytes.decode, 1, 1)(array)
+
+
+def _as_element(like: Any, array: Any) -> Any:
+    """A list may mix integers and floats, so a float can come to stand where an integer did."""
+    if isinstance(like, int) and type(like)(value := array.item()) != value:
+        return value
+    return _as_scalar(like, array)
+
+
+def _as_scalar(like: Any, array: Any) -> Any:
+    value = array.item()
+    if isinstance(like, str | bytes):
+        value = value.decode() if isinstance(like, str) else value
+    elif isinstance(value, bytes):
+        if (value := plain.huge_integer(value)) is None:
+            raise ValueError("it was saved as text")
+    elif not isinstance(like, plain.SCALARS) or isinstance(like, np.generic):
+        with np.errstate(over="ignore", invalid="ignore"):
+            narrowed = array.astype(like.dtype)
+        # JAX rounds a Python float in just this way when it makes a weak scalar of it.
+        may_round = getattr(like, "weak_type", False) and narrowed.dtype.kind not in "iub"
+        may_round = may_round and np.isfinite(narrowed)
+        if not may_round and not np.array_equal(narrowed.item(), value, equal_nan=True):
+            raise ValueError(f"{like.dtype} cannot hold {value}")
+        if isinstance(like, np.generic):
+            return narrowed[()]
+        return frameworks.typed_like(frameworks.placed_like(narrowed, like), like)
+    if type(like) in plain.SCALARS or isinstance(like, enum.Enum | np.generic):
+        return type(like)(value)
+    return value
+
+
+@contextlib.contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        message = f"{key} does not fit the type that it is restored into: {error}."
+        raise MismatchError(printable(message), Fault.DTYPE) from None
