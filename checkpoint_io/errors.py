@@ -6,9 +6,9 @@ import contextlib
 import enum
 import errno
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from sharding_policies.errors import printable
+from sharding_policies.errors import PrintableError
 
 
 class Fault(enum.Enum):
@@ -26,13 +26,13 @@ class Fault(enum.Enum):
     TIMEOUT = enum.auto()
 
 
-class CheckpointError(Exception):
+class CheckpointError(PrintableError):
     """A checkpoint could not be saved or read."""
 
     _fault = Fault.OTHER
 
-    def __init__(self, message: str, fault: Fault | None = None) -> None:
-        Exception.__init__(self, message)  # Not super(): this is mixed with TensorFlow's errors.
+    def __init__(self, message: str | Sequence[str], fault: Fault | None = None) -> None:
+        PrintableError.__init__(self, message)
         if fault is not None:
             self._fault = fault
 
@@ -44,12 +44,12 @@ class CorruptCheckpointError(CheckpointError):
 
 
 class MismatchError(CheckpointError):
-    """A checkpoint is sound, but its keys, shapes or dtypes are not the ones asked for."""
+    """A checkpoint is intact, but its keys, shapes or dtypes are not the ones asked for."""
 
     _fault = Fault.SHAPE
 
 
-class FormatError(Exception):
+class FormatError(PrintableError):
     """Bytes that do not follow the format. Callers add the name of the file."""
 
 
@@ -78,11 +78,11 @@ def explained(action: str, path: str) -> Iterator[None]:
         cause = error.strerror or str(error)
         if error.filename and error.filename != path:
             cause += f" ({error.filename})"
-        message = printable(f"Could not {action} {path}: {cause}.{advice}")
+        message = f"Could not {action} {path}: {cause}.{advice}"
         raise CheckpointError(message, fault) from error
     except UnicodeEncodeError as error:
         if sys.getfilesystemencoding() == "utf-8":
             raise
-        problem = f"this locale cannot spell {error.object}. Set PYTHONUTF8=1."
-        message = printable(f"Could not {action} {path}: {problem}")
+        problem = f"this locale cannot encode {error.object}. Set PYTHONUTF8=1."
+        message = f"Could not {action} {path}: {problem}"
         raise CheckpointError(message, Fault.BAD_PATH) from error

@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 import wrapt
-from absl import logging
 
-from sharding_policies.errors import listing, printable
+from sharding_policies import log
+from sharding_policies.errors import listing
 from sharding_policies.sizes import format_size
 from sharding_policies.tensors import Piece, TensorInfo, why_whole
 
@@ -89,7 +89,7 @@ def warn_once(policy: ShardingPolicy, topic: Hashable, message: str) -> None:
     seen = vars(policy).setdefault("_warned_of", set())
     if topic not in seen and not _quiet.get():
         seen.add(topic)
-        logging.warning("%r %s", policy, message)
+        log.warning("%r %s", policy, message)
 
 
 def warn_uncut(
@@ -102,7 +102,7 @@ def warn_uncut(
     for tensor in tensors:
         reason = why_whole(tensor, policy.stock_compatible) or "a single element is too large"
         size = f" ({format_size(tensor.nbytes)})" if tensor._measured else ""
-        names.setdefault(reason, []).append(printable(tensor.key) + size)
+        names.setdefault(reason, []).append(tensor.key + size)
     if policy.stock_compatible and any(
         why_whole(tensor, True) and not why_whole(tensor, False) for tensor in tensors
     ):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sharding_policies.base import ShardingPolicy, warn_once, warn_uncut
-from sharding_policies.errors import PolicyError, printable
+from sharding_policies.errors import PolicyError
 from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.mesh import Mesh, PartitionSpec, to_json
 from sharding_policies.selectors import Selector, SelectorLike, name_of
@@ -67,9 +67,7 @@ class MeshPolicy(ShardingPolicy):
                 try:
                     meeting = cuts_of(spec, tensor.shape, tensor.box)
                 except ValueError as error:
-                    raise PolicyError(
-                        f"{self!r} cannot cut {printable(tensor.key)}: {error}"
-                    ) from None
+                    raise PolicyError(f"{self!r} cannot cut {tensor.key}: {error}") from None
                 if tensor.splittable or len(meeting) == 1:
                     pieces = meeting
                 else:

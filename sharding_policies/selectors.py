@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
-from absl import logging
-
+from sharding_policies import log
 from sharding_policies.tensors import TensorInfo
 
 SelectorLike: TypeAlias = "str | re.Pattern[str] | Callable[[TensorInfo], object]"
@@ -59,7 +58,7 @@ def warn_unmatched(selectors: Iterable[Selector], tensors: Sequence[TensorInfo],
     """Warns of each selector that picks nothing, which is most often a typo."""
     for selector in selectors:
         if not any(map(selector, tensors)):
-            logging.warning("The %s %r matches no key.", role, selector)
+            log.warning("The %s %r matches no key.", role, selector)
 
 
 def name_of(value: object) -> str:

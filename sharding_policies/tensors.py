@@ -81,10 +81,10 @@ class TensorInfo:
     ) -> None:
         kind, full = dtypes.lookup(dtype), geometry.whole(tuple(shape))
         if box is not None and not geometry.contains(full, box):
-            raise ValueError(f"{printable(key)}: {box} is not inside the shape {full.shape}.")
+            raise ValueError(f"{key!r}: {box} is not inside the shape {full.shape}.")
         box = box or full
         if nbytes is None and not kind.itemsize:
-            raise ValueError(f"{printable(key)}: give nbytes; a {kind.name} has no fixed size.")
+            raise ValueError(f"{key!r}: give nbytes; a {kind.name} has no fixed size.")
         nbytes = box.size * kind.itemsize if nbytes is None else operator.index(nbytes)
         state = vars(self)
         state.update(key=key, dtype=kind.name, shape=full.shape, box=box, device=device)
@@ -104,7 +104,7 @@ class TensorInfo:
         is left out of the plan.
         """
         if not -len(self.shape) <= axis < len(self.shape):
-            raise PolicyError(f"{printable(self.key)} of shape {self.shape} has no axis {axis}.")
+            raise PolicyError(f"{self.key} of shape {self.shape} has no axis {axis}.")
         low, high, _ = slice(start, stop).indices(self.shape[axis])
         starts, shape = list(self.box.start), list(self.box.shape)
         starts[axis] = min(max(low, starts[axis]), self.box.stop[axis])
@@ -121,7 +121,7 @@ class TensorInfo:
             return [self.whole()]
         if min(self.nbytes // limit, self.box.size) > limits.MAX_ENTRIES:
             raise PolicyError(
-                f"Cutting {printable(self.key)} into pieces of {limit:,} bytes gives more than "
+                f"Cutting {self.key} into pieces of {limit:,} bytes gives more than "
                 f"the {limits.MAX_ENTRIES:,} that a checkpoint can hold. Use larger pieces."
             )
         pieces, position = [], 0

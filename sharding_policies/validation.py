@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from sharding_policies import geometry, limits
 from sharding_policies.cover import find_cover_fault
-from sharding_policies.errors import PolicyError, printable
+from sharding_policies.errors import PolicyError
 from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.plan import Plan, Shard
 from sharding_policies.tensors import Piece, TensorInfo, as_seen, piece_bytes, why_whole
@@ -137,7 +137,7 @@ class PlanChecker:
             if piece.key in self._all_keys:
                 raise self._error(f"places {piece}, which another task holds")
             near = difflib.get_close_matches(str(piece.key), list(self._parts)[:1000], n=1)
-            hint = f" (did you mean {printable(near[0])}?)" if near else ""
+            hint = f" (did you mean {near[0]}?)" if near else ""
             raise self._error(f"places {piece}, but this task has no such tensor{hint}")
         tensor = self._tensors[parts[0]]
         if piece.box is tensor.box or piece.box == tensor.box:

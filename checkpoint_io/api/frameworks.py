@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from absl import logging
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.variants import Variant
@@ -16,8 +15,7 @@ from checkpoint_io.keras.private.variables import backend_name, value_of
 from checkpoint_io.transfer.sources import Source, array_source
 from checkpoint_io.transfer.targets import Match, NewArray, Target
 from checkpoint_io.trees import plain
-from sharding_policies import dtypes, geometry
-from sharding_policies.errors import printable
+from sharding_policies import dtypes, geometry, log
 from sharding_policies.tensors import with_details
 
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -110,7 +108,7 @@ def _tensorflow_sources(
     try:
         from checkpoint_io.tf.graph.by_name import value_sources
     except ImportError as error:
-        logging.log_first_n(logging.WARNING, "Copying each tensor whole to save it: %s", 1, error)
+        log.warning("Copying each tensor whole to save it: %s", error, once=True)
         return [array_source(key, value.numpy(), snapshot=False)]
     return value_sources(key, value, stock_compatible, snapshot)
 
@@ -160,4 +158,4 @@ def describe(key: str, value: Any) -> tuple[dtypes.DType, Sequence[int | None]]:
     try:
         return dtypes.lookup(value.dtype), tuple(value.shape)
     except (AttributeError, TypeError, ValueError) as error:
-        raise TypeError(f"{printable(key)} needs a shape and a dtype: {error}.") from None
+        raise TypeError(f"{key!r} needs a shape and a dtype: {error}.") from None

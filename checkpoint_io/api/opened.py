@@ -70,7 +70,7 @@ class CheckpointReader:
         except ValueError as error:
             path = entries.index_path(self._bundle.prefix)
             message = f"{path} is damaged: the sharding of {key} does not parse: {error}"
-            raise CorruptCheckpointError(printable(message)) from None
+            raise CorruptCheckpointError(message) from None
 
     def read(self, key: str, index: Any = ...) -> NDArray[Any]:
         """Reads a tensor, or the part that a `Box` or a NumPy index of slices and integers picks.
@@ -90,7 +90,7 @@ class CheckpointReader:
             near = self._matcher.near(key)
             hint = f" Did you mean {near}?" if near else ""
             message = f"{self._bundle.prefix} has no tensor {key}.{hint}"
-            raise MismatchError(printable(message), Fault.MISSING)
+            raise MismatchError(message, Fault.MISSING)
         return self._matches[key]
 
 

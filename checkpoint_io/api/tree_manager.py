@@ -26,7 +26,6 @@ from checkpoint_io.trees.likes import load_tree
 from checkpoint_io.trees.state import TreeSaver, in_cluster, teams_of
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy
 from sharding_policies.base import require_policy
-from sharding_policies.errors import printable
 
 
 class _TreeState:
@@ -163,7 +162,7 @@ class TreeManager:
         name = None if step is None else self._core.catalog.name_for(_whole(step))
         if self._core.restore(state, name) is None and name is not None:
             raise CheckpointError(
-                f"{printable(self._directory)} has no checkpoint of step {_whole(step)}. "
+                f"{self._directory} has no checkpoint of step {_whole(step)}. "
                 f"Its latest steps are {self.steps[-5:]}.",
                 Fault.MISSING,
             )

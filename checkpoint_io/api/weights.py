@@ -19,7 +19,6 @@ from checkpoint_io.options import CheckpointOptions, own_copy, settings_of
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.storage import PathLike, locate
-from sharding_policies.errors import printable
 
 
 class LoadedPath(str):
@@ -66,7 +65,7 @@ def load_weights(
         )
         if which == "best" and is_one:
             raise CheckpointError(
-                f'{printable(text)} is one checkpoint, and "best" needs the folder of a run.',
+                f'{text} is one checkpoint, and "best" needs the folder of a run.',
                 Fault.BAD_PATH,
             )
         if is_keras:
@@ -85,7 +84,7 @@ def load_weights(
             read(note.follow(best) if best in note.records else manager.path(best.name))
         if not loaded:
             kind = "checkpoint" if which == "latest" else "checkpoint with a monitored metric"
-            raise CheckpointError(f"There is no {kind} in {printable(text)}.", Fault.MISSING)
+            raise CheckpointError(f"There is no {kind} in {text}.", Fault.MISSING)
     return loaded[-1]
 
 
@@ -99,12 +98,10 @@ def _load(checkpoint: Any, prefix: str, options: CheckpointOptions) -> RestoreRe
     reader = open_bundle(prefix, settings_of(options))
     graph = read_graph(reader)
     if graph is None:
-        raise MismatchError(
-            f"{printable(prefix)} has no object graph, so it is not a Keras model's."
-        )
+        raise MismatchError(f"{prefix} has no object graph, so it is not a Keras model's.")
     renames = options.rules is not None and options.rules.rename is not None
     if not renames and "model" not in graphs.edges_of(graph)[0]:
-        raise MismatchError(f"{printable(prefix)} was not saved from a Checkpoint(model=...).")
+        raise MismatchError(f"{prefix} was not saved from a Checkpoint(model=...).")
     backend = backend_of(checkpoint.model)
     report = backend.restore_whole(checkpoint, reader, options, prefix, weights_of="model")
     # What was not asked for is neither missing nor unused.

@@ -16,7 +16,6 @@ from checkpoint_io.bundle.slice_keys import slice_key
 from checkpoint_io.bundle.table import ReadAt, TableReader
 from checkpoint_io.errors import FormatError
 from sharding_policies import dtypes, geometry, limits
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 
 # The least that a string or a variant takes on disk: each element, and the entry besides.
@@ -53,7 +52,7 @@ def parse_index(data: bytes) -> Index:
         try:
             tensors.append(_tensor(name, value, values, header.num_shards))
         except FormatError as error:
-            raise type(error)(f"{printable(entries.to_text(name)[:200])} {error}") from None
+            raise type(error)(f"{entries.to_text(name)[:200]} {error}") from None
     _check_apart(piece for tensor in tensors for piece in tensor.pieces)
     return Index(header, {tensor.key: tensor for tensor in reversed(tensors)})
 

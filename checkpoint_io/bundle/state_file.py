@@ -11,7 +11,6 @@ from google.protobuf import text_format
 
 from checkpoint_io.bundle import protos
 from checkpoint_io.errors import FormatError
-from sharding_policies.errors import printable
 
 NAME = "checkpoint"
 MAX_BYTES = 64 << 20
@@ -54,7 +53,7 @@ def decode(data: bytes) -> State:
         text = text.replace("\r", "\n").removesuffix("\x1a")
         message = text_format.Merge(text, protos.State())
     except (UnicodeDecodeError, text_format.ParseError) as error:
-        raise FormatError(f"it does not parse ({printable(str(error)[:200])})") from None
+        raise FormatError(f"it does not parse ({str(error)[:200]})") from None
     latest = message.model_checkpoint_path
     if not latest:
         raise FormatError("it names no checkpoint")

@@ -7,14 +7,13 @@ import datetime
 from collections.abc import Sequence
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.cli import choices, metric_plots, output
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.manager.listing import Listed, runs_in
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.tools.averaging import average
+from sharding_policies import log
 from sharding_policies.errors import printable
 from sharding_policies.sizes import format_size
 
@@ -29,7 +28,7 @@ def run_list(args: argparse.Namespace) -> bool:
     ranking = runs[-1].ranking
     for run in runs:
         if away := {r.name: r for r in [*run.best_elsewhere(1), *run.note.ahead[-1:]]}:
-            logging.warning("%s", run.note.refusal(list(away.values())))
+            log.warning("%s", run.note.refusal(list(away.values())))
     if args.plot:
         metric_plots.draw(runs[-1], args.plot)
     if args.json:

@@ -13,7 +13,7 @@ from typing import Any
 
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.runtime.tasks import stop_if_cancelled
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 Message = dict[str, Any]
 DEFAULT_TIMEOUT = 300.0
@@ -191,7 +191,7 @@ class Team:
     def _tell(self, error: BaseException) -> None:
         text = str(error)
         if not isinstance(error, _Relayed):
-            text = printable(f"{self.names[self.rank]} failed: {text or type(error).__name__}")
+            text = f"{self.names[self.rank]} failed: {text or type(error).__name__}"
         fault = error._fault if isinstance(error, CheckpointError) else Fault.OTHER
         if not getattr(error, "unreachable", False):
             try:

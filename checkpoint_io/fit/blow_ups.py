@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.fit.non_finite import BELOW, NAN
 from checkpoint_io.keras.backends import backend_of
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 
 class Watch:
@@ -40,8 +38,8 @@ class Watch:
                 weight, find = pending.pop()
                 if odd := find() - allowed.get(id(weight), set()):
                     pending.clear()
-                    name = printable(getattr(weight, "path", weight.name))
-                    logging.warning("TRAINING HAS BLOWN UP: %s holds %s.", name, max(odd))
+                    name = getattr(weight, "path", weight.name)
+                    log.warning("TRAINING HAS BLOWN UP: %s holds %s.", name, max(odd))
                     return False
             return True
 

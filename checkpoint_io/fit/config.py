@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from absl import logging
-
 from checkpoint_io.fit.schedule import Schedule
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.storage import PathLike
+from sharding_policies import log
+from sharding_policies.errors import printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,6 @@ class Config:
     def say(self, message: str) -> None:
         """Tells of a save or a resume."""
         if self.verbose:
-            print(f"\n{message}", flush=True)
+            print(f"\n{printable(message)}", flush=True)
         else:
-            logging.info("%s", message)
+            log.info("%s", message)

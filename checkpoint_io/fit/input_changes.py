@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from absl import logging
-
 from checkpoint_io.fit.progress import Input, Progress
+from sharding_policies import log
 
 _WORDS = {
     "batch_size": "the batch size",
@@ -27,7 +26,7 @@ def carry_over(at: Progress, old: Input, new: Input) -> None:
     """Counts `at` anew, in the batches of an input that differs."""
     change = f"The input has changed ({differences(old, new)})"
     if old.steps_per_epoch or new.steps_per_epoch:
-        logging.warning("%s, so it starts over, and so does epoch %d.", change, at.epoch + 1)
+        log.warning("%s, so it starts over, and so does epoch %d.", change, at.epoch + 1)
         at.forget_input()
         return
     calls = _calls_done(at, old, new, change) if at.calls else 0
@@ -45,10 +44,10 @@ def _calls_done(at: Progress, old: Input, new: Input, change: str) -> int:
         done, unit = min(at.batches * old.batch_size, old.examples or 1 << 63), "examples"
         per_call = new.batch_size * new.steps_per_call
     else:
-        logging.warning("%s, so epoch %d begins again.", change, at.epoch + 1)
+        log.warning("%s, so epoch %d begins again.", change, at.epoch + 1)
         return 0
     if again := done % per_call:
-        logging.warning("%s, so %d %s are trained on again.", change, again, unit)
+        log.warning("%s, so %d %s are trained on again.", change, again, unit)
     return done // per_call
 
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from absl import logging
+from sharding_policies import log
 
 
 class SigtermGuard:
@@ -20,7 +20,7 @@ class SigtermGuard:
         if self._installed:
             self._earlier = signal.signal(signal.SIGTERM, self._handle)
         else:
-            logging.warning("fit is not on the main thread, so SIGTERM will not trigger a save.")
+            log.warning("fit is not on the main thread, so SIGTERM will not trigger a save.")
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._installed and self._is_training(frame):

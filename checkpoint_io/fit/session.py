@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from absl import logging
 
 from checkpoint_io.fit import monitor, snapshots
 from checkpoint_io.fit.config import Config
@@ -23,7 +22,7 @@ from checkpoint_io.fit.training_state import values_to_save
 from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.keras.private.variables import take_back
 from checkpoint_io.runtime import background
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 
 class Session(callbacks.BothKerases):
@@ -192,7 +191,7 @@ class Session(callbacks.BothKerases):
         if name is None:
             return {}, False
         if name not in logs:
-            logging.warning(
+            log.warning(
                 "ShardedCheckpoint monitors %r, which this epoch lacks. The metrics are: %s.",
                 *(name, ", ".join(sorted(logs))),
             )
@@ -227,19 +226,19 @@ class Session(callbacks.BothKerases):
             path = self._core.save(state, number or step, step, metrics, is_finite)
         self._saved_step, self._saved_time = step, time.monotonic()
         scores = "".join(f" ({name} {value:.5g})" for name, value in metrics.items())
-        self._config.say(f"Step {step}: saving to {printable(path)}{scores}.")
+        self._config.say(f"Step {step}: saving to {path}{scores}.")
 
     def _position(self) -> bytes | None:
         try:
             return self._loop.position(self._progress) if self._saves_iterator else None
         except NoPositionError as error:
-            logging.warning("Saving no position of the input, so a resume replays it: %s.", error)
+            log.warning("Saving no position of the input, so a resume replays it: %s.", error)
             self._saves_iterator = False
             return None
 
     def _stop(self) -> None:
         self._wait_for_save()
-        logging.warning("SIGTERM: saved step %d, and stopping.", self._progress.step)
+        log.warning("SIGTERM: saved step %d, and stopping.", self._progress.step)
         self._preempted = self._trained.stop_training = True
 
 

@@ -7,7 +7,6 @@ import weakref
 from typing import Any
 
 import numpy as np
-from absl import logging
 
 from checkpoint_io.api.weights import load_weights
 from checkpoint_io.errors import CorruptCheckpointError
@@ -24,7 +23,7 @@ from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.records import Record
 from checkpoint_io.options import settings_of
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 
 class Start:
@@ -66,7 +65,7 @@ class Start:
             rate.assign(value)
         state.restore_own(self._loop.callbacks)
         if self.progress.calls and not state.restore_metrics(self._model):
-            logging.warning("The metrics have changed, so this epoch's start again from here.")
+            log.warning("The metrics have changed, so this epoch's start again from here.")
 
     def finish(self) -> None:
         """Notes that the `fit` has ended normally."""
@@ -155,7 +154,7 @@ class Start:
         saved, at = self._saved, self.progress
         del self._saved  # It holds arrays, which only a resume within an epoch needs any longer.
         if self._passed is not None:
-            config.say(f"This fit is done: {printable(path)} is from a later one.")
+            config.say(f"This fit is done: {path} is from a later one.")
             self.is_idle = self.has_returned_weights = True
             for history in self._histories():  # The script may take its next epoch from there.
                 history.epoch = list(self._passed.epochs)
@@ -182,7 +181,7 @@ class Start:
         if saved.input and input_changes.differences(saved.input, loop.input()):
             input_changes.carry_over(at, saved.input, loop.input())
             position = None
-        config.say(f"Resuming from {printable(path)}: step {at.step}, in epoch {at.epoch + 1}.")
+        config.say(f"Resuming from {path}: step {at.step}, in epoch {at.epoch + 1}.")
         loop.seek(at, config.replay_input, position)
 
     def _position(self, state: SavedState | None) -> bytes | None:
@@ -217,8 +216,8 @@ class Start:
         at = self.progress
         how = "was stopped by a callback" if at.stopped else "has finished"
         first = f"initial_epoch={at.epoch} and " if at.stopped else ""
-        logging.warning(
+        log.warning(
             "fit trains nothing: the run in %s %s after %d epochs. To train on, pass %smore than "
             "%d epochs. To start afresh, use another folder.",
-            *(printable(self._config.directory), how, at.epoch, first, at.epoch),
+            *(self._config.directory, how, at.epoch, first, at.epoch),
         )

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from absl import logging
 
 from checkpoint_io.errors import CheckpointError, MismatchError
 from checkpoint_io.fit import callback_states
@@ -22,7 +21,7 @@ from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.restore.job import fill_new
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.targets import Match, NewArray
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 # Version 2 marks what a reader of version 1 would resume wrongly, and nothing else.
 _VERSION = 2
@@ -131,7 +130,7 @@ class SavedState:
     """What `values_to_save` saved, read back."""
 
     def __init__(self, reader: BundleReader) -> None:
-        self._reader, self._prefix = reader, printable(reader.prefix)
+        self._reader, self._prefix = reader, reader.prefix
         self._replaced = {k: t for k, t in reader.tensors.items() if k.startswith(_REPLACED)}
         self.has_returned_weights = bool(self._replaced)
         targets = {
@@ -166,7 +165,7 @@ class SavedState:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise CheckpointError(
-                f"The training state in {self._prefix} is invalid: {printable(cause[:200])}."
+                f"The training state in {self._prefix} is invalid: {cause[:200]}."
             ) from error
 
     def restore_built_in(self, callbacks: Sequence[Any]) -> None:
@@ -184,7 +183,7 @@ class SavedState:
             k: t.shape for k, t in self._replaced.items() if k in variables or "/weights/" in k
         }
         if stored != {key: tuple(variable.shape) for key, variable in variables.items()}:
-            logging.warning("The model has changed, so it goes on from the weights fit returned.")
+            log.warning("The model has changed, so it goes on from the weights fit returned.")
         elif variables:
             backend_of(model).restore_variables(self._reader, variables, None, in_place)
 

@@ -24,7 +24,7 @@ from checkpoint_io.storage import Location, scheme_of
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import geometry, limits
 from sharding_policies.dtypes import DType
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 MAX_JSON_BYTES = 100_000_000  # The safetensors library's limit.
 _FILE_NAME = re.compile(r"[^/\\\0\ud800-\udfff]{1,255}")
@@ -39,7 +39,7 @@ def raw_tensor(key: str, dtype: DType, shape: Any, file: int, offset: int) -> St
         or not all(type(n) is int and n >= 0 for n in shape)
         or geometry.whole([n or 1 for n in shape]).size >= 1 << 58
     ):
-        raise FormatError(f"{printable(key)} has an impossible shape")
+        raise FormatError(f"{key} has an impossible shape")
     box = geometry.whole(shape)
     piece = StoredPiece(box, file, offset, box.size * dtype.itemsize, crc=0, has_crc=False)
     return StoredTensor(key, dtype, box.shape, [piece])
@@ -88,7 +88,7 @@ class Files(contextlib.ExitStack):
     @contextlib.contextmanager
     def unpacking(self, nbytes: int) -> Iterator[tuple[int, IO[bytes]]]:
         """A new temporary file and its number, for values that cannot be read where they lie."""
-        source = printable(self._source.path)
+        source = self._source.path
         if scheme_of(source):
             message = f"{source} holds packed values, which need a local path. Download it first."
             raise CheckpointError(message, Fault.BAD_PATH)
@@ -96,7 +96,7 @@ class Files(contextlib.ExitStack):
             scratch = tempfile.TemporaryDirectory(prefix=".convert-", dir=self._near)
             self._folder = self.enter_context(scratch)
         if nbytes > shutil.disk_usage(self._folder).free:
-            message = f"There is no room to unpack {source} in {printable(self._folder)}."
+            message = f"There is no room to unpack {source} in {self._folder}."
             raise CheckpointError(message, Fault.FULL)
         self.paths.append(os.path.join(self._folder, str(len(self.paths))))
         with open(self.paths[-1], "wb") as file:
@@ -146,7 +146,7 @@ def refuse_unfit(matches: Sequence[Match], holds: Callable[[Match], bool], name:
     unfit = [f"{m.key} ({m.dtype.name})" for m in matches if not holds(m)]
     if unfit:
         raise CheckpointError(
-            f"{name} cannot hold {printable(listing(unfit, 20))}. Use --exclude or --cast.",
+            f"{name} cannot hold {listing(unfit, 20)}. Use --exclude or --cast.",
             Fault.DTYPE,
         )
 

@@ -8,7 +8,6 @@ from typing import Any
 from checkpoint_io.bundle import graphs
 from checkpoint_io.errors import MismatchError
 from checkpoint_io.formats.keras_graph import KERAS_STATE
-from sharding_policies.errors import printable
 
 _ATTRIBUTES = "/.ATTRIBUTES/"
 
@@ -24,9 +23,7 @@ def follow_keys(graph: Any, new_keys: Mapping[str, str]) -> None:
         keys = [attribute.checkpoint_key for attribute in node.attributes]
         if lost := [key for key in keys if key not in new_keys]:
             if len(lost) < len(keys):
-                raise MismatchError(
-                    f"{printable(lost[0])} can only be left out with all of its object."
-                )
+                raise MismatchError(f"{lost[0]} can only be left out with all of its object.")
             gone.add(number)
             continue
         for attribute, key in zip(node.attributes, keys, strict=True):
@@ -50,7 +47,7 @@ def _paths(old: str, new: str, mark: str) -> tuple[list[str], list[str]]:
     (old_path, _, ending), (new_path, _, new_ending) = (key.partition(mark) for key in (old, new))
     if new_ending != ending:
         raise MismatchError(
-            printable(f"Renaming {old} to {new} must keep the ending {mark}{ending}, ")
+            f"Renaming {old} to {new} must keep the ending {mark}{ending}, "
             + "which a restore needs."
         )
     return graphs.names_in(old_path), graphs.names_in(new_path)

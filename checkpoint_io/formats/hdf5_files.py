@@ -16,7 +16,6 @@ from checkpoint_io.formats import foreign
 from checkpoint_io.formats.spans import Span
 from sharding_policies import dtypes, geometry
 from sharding_policies.dtypes import DType
-from sharding_policies.errors import printable
 
 _STEP_BYTES = 4 << 20
 _MOST_DEPTH = 200
@@ -52,7 +51,7 @@ def read_contents(span: Span, files: foreign.Files, budget: int) -> Contents:
                 else:
                     contents.tensors.append(_tensor(path, member, span, files, budget))
     except NotImplementedError as error:
-        raise CheckpointError(printable(f"Cannot read {span.place.path}: {error}.")) from None
+        raise CheckpointError(f"Cannot read {span.place.path}: {error}.") from None
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.errno:
             raise  # The storage failed, not the file.
@@ -130,7 +129,7 @@ def _tensor(key: str, dataset: Any, span: Span, files: foreign.Files, budget: in
         raise FormatError(f"it stores {held:,} bytes for the {nbytes:,} of {key}")
     if math.prod(dataset.chunks or ()) * dtype.itemsize > max(budget // 2, 4 * _STEP_BYTES):
         message = f"The chunks of {key} in {span.place.path} need a larger memory budget."
-        raise CheckpointError(printable(message), Fault.OTHER)
+        raise CheckpointError(message, Fault.OTHER)
     with files.unpacking(nbytes) as (number, out):
         _unpack(dataset, dtype, out)
     return foreign.raw_tensor(key, dtype, dataset.shape, number, 0)

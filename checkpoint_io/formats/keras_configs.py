@@ -9,11 +9,9 @@ import posixpath
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.keras.private.wiring import wiring_in
 from checkpoint_io.pairing.name_pairs import bare, in_order, stem_of
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 
 @dataclasses.dataclass
@@ -55,7 +53,7 @@ def notes_in(text: bytes, paths: Collection[str], source: str) -> Notes:
         note("", json.loads(text)["config"])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         message = f"The config of {source} cannot help to tell its layers apart: {error!r:.200}"
-        logging.warning("%s", printable(message))
+        log.warning("%s", message)
         return Notes()
     return notes
 

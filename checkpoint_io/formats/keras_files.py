@@ -29,7 +29,6 @@ from checkpoint_io.formats.spans import Span
 from checkpoint_io.manager.finding import expand, refuse_pointer
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location, locate, scheme_of
-from sharding_policies.errors import printable
 
 _ARCHIVE, _INDEX = ".keras", ".weights.json"
 _ENDINGS = (_ARCHIVE, _INDEX, ".h5", ".hdf5")
@@ -120,10 +119,10 @@ def _blaming(place: Location) -> Iterator[None]:
         with explained("read", place.path):
             yield
     except NotImplementedError as error:
-        raise CheckpointError(printable(f"Cannot read {place.path}: {error}.")) from None
+        raise CheckpointError(f"Cannot read {place.path}: {error}.") from None
     except (FormatError, zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         problem = "it is cut short" if isinstance(error, EOFError) else error
-        raise CorruptCheckpointError(printable(f"{place.path} is damaged: {problem}.")) from None
+        raise CorruptCheckpointError(f"{place.path} is damaged: {problem}.") from None
 
 
 class _Opened:
@@ -182,7 +181,7 @@ class _Opened:
             with zipfile.ZipFile(stream) as archive:
                 members = {m.filename: m for m in archive.infolist() if not m.is_dir()}
         if _WEIGHTS not in members:
-            message = f"{printable(place.path)} has no {_WEIGHTS}, so Keras did not save it."
+            message = f"{place.path} has no {_WEIGHTS}, so Keras did not save it."
             raise CheckpointError(message, Fault.BAD_PATH)
         for name, member in members.items():
             if name.startswith(_ASSETS):

@@ -6,8 +6,6 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.bundle.entries import Label
 from checkpoint_io.errors import CorruptCheckpointError
 from checkpoint_io.formats.keras_graph import (
@@ -24,6 +22,7 @@ from checkpoint_io.formats.keras_graph import (
 )
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
+from sharding_policies import log
 
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -33,7 +32,7 @@ def stored_labels(reader: BundleReader) -> dict[str, Label]:
     try:
         graph = read_graph(reader)
     except CorruptCheckpointError as error:
-        logging.warning("Tensors go by their keys alone: %s", error)
+        log.warning("Tensors go by their keys alone: %s", error)
         return {}
     return (
         {} if graph is None else labels_of(graph, {k: t.shape for k, t in reader.tensors.items()})

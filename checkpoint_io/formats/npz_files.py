@@ -33,7 +33,6 @@ from checkpoint_io.storage import Location
 from checkpoint_io.tools import resharding
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import dtypes, geometry
-from sharding_policies.errors import printable
 
 ENDING = ".npz"
 _STEP_BYTES = 8 << 20
@@ -61,13 +60,11 @@ def open_archive(place: Location, settings: Settings, near: str | None) -> Itera
                     tensors = [_unpack(archive, m, n, files[n]) for n, m in enumerate(members)]
         except NotImplementedError as error:
             raise CheckpointError(
-                printable(f"{place.path} uses a zip feature that NumPy does not write: {error}.")
+                f"{place.path} uses a zip feature that NumPy does not write: {error}."
             ) from None
         except _DAMAGE as error:
             problem = str(error) or "it is cut short"
-            raise CorruptCheckpointError(
-                printable(f"{place.path} is damaged: {problem}.")
-            ) from None
+            raise CorruptCheckpointError(f"{place.path} is damaged: {problem}.") from None
         yield foreign.RawReader(place, settings, files, tensors)
 
 
@@ -80,7 +77,7 @@ def _members(archive: zipfile.ZipFile, scratch: str) -> list[zipfile.ZipInfo]:
         if members.setdefault(name.removesuffix(".npy"), member) is not member:
             raise FormatError(f"it holds {name} twice")
     if sum(member.file_size for member in members.values()) > shutil.disk_usage(scratch).free:
-        raise CheckpointError(f"There is no room to unpack it in {printable(scratch)}.", Fault.FULL)
+        raise CheckpointError(f"There is no room to unpack it in {scratch}.", Fault.FULL)
     return [member for member in members.values() if not member.filename.endswith("/")]
 
 
@@ -107,7 +104,7 @@ def _unpack(
         if stored.kind not in "biufc" or stored.name not in dtypes.BY_NAME:
             why = ", which would need pickle" if stored.hasobject else ""
             message = f"{member.filename} has the dtype {stored}{why}. Only numbers are converted."
-            raise CheckpointError(printable(message), Fault.DTYPE)
+            raise CheckpointError(message, Fault.DTYPE)
         key = member.filename.removesuffix(".npy")
         tensor = foreign.raw_tensor(key, dtypes.BY_NAME[stored.name], shape, number, 0)
         if tensor.nbytes == member.file_size - packed.tell():
@@ -153,7 +150,7 @@ def write_archive(
         ".npz",
     )
     if odd := [match.key for match in matches if not match.key.isprintable()]:
-        raise CheckpointError(f".npz cannot hold the key {printable(odd[0])}.")
+        raise CheckpointError(f".npz cannot hold the key {odd[0]}.")
     resharding.refuse_existing(target, overwrite)
     meter = Meter(reader.settings.progress, sum(match.stored.nbytes for match in matches))
     with foreign.drafting([target.path]) as (draft,), zipfile.ZipFile(draft, "w") as archive:

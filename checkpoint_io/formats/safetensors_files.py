@@ -26,7 +26,6 @@ from checkpoint_io.tools import resharding
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import MaxShardSizePolicy, dtypes
 from sharding_policies.dtypes import DType
-from sharding_policies.errors import printable
 from sharding_policies.tensors import pinned
 
 ENDING, INDEX_ENDING = ".safetensors", ".safetensors.index.json"
@@ -69,10 +68,10 @@ def open_files(place: Location, settings: Settings, near: str | None) -> Iterato
                     metadata = noted | metadata
             path = place.path
             if absent := (where or {}).keys() - {tensor.key for tensor in tensors}:
-                raise FormatError(f"{printable(min(absent))} is not in the file that it names")
+                raise FormatError(f"{min(absent)} is not in the file that it names")
         except (FormatError, EOFError) as error:
             problem = "it is cut short" if isinstance(error, EOFError) else error
-            raise CorruptCheckpointError(f"{printable(path)} is damaged: {problem}.") from None
+            raise CorruptCheckpointError(f"{path} is damaged: {problem}.") from None
         yield foreign.RawReader(place, settings, files.paths, tensors, json.dumps(metadata))
 
 
@@ -87,7 +86,7 @@ def _metadata_of(reader: BundleReader) -> dict[str, str]:
     try:
         return _texts(json.loads(reader.header.metadata or '{"format": "tf"}'))
     except (FormatError, ValueError, RecursionError):
-        message = f"{printable(reader.prefix)} is damaged: its metadata does not parse."
+        message = f"{reader.prefix} is damaged: its metadata does not parse."
         raise CorruptCheckpointError(message) from None
 
 
@@ -114,16 +113,12 @@ def _contents(place: Location, files: foreign.Files) -> tuple[list[StoredTensor]
         tensors, end = [], 0
         for start, stop, key, dtype, shape in listed:
             if dtype not in _DTYPES:
-                raise CheckpointError(
-                    printable(f"A checkpoint cannot hold {key} ({dtype})."), Fault.DTYPE
-                )
+                raise CheckpointError(f"A checkpoint cannot hold {key} ({dtype}).", Fault.DTYPE)
             tensor = foreign.raw_tensor(key, _DTYPES[dtype], shape, number, 8 + size + end)
             match = Match.as_stored(tensor)
             length = _stored_bytes(tensor.dtype, match.box.size)
             if (start, stop) != (end, end + length) or not _holds(match):
-                raise FormatError(
-                    f"the offsets of {printable(key)} do not fit its shape or its neighbour"
-                )
+                raise FormatError(f"the offsets of {key} do not fit its shape or its neighbour")
             tensors.append(nibbles.unpacked(tensor, place, files) if dtype == "F4" else tensor)
             end += length
     except (KeyError, TypeError, ValueError, RecursionError):

@@ -18,7 +18,6 @@ from checkpoint_io.jax.shardings import box_of, recorded, sharding_of
 from checkpoint_io.jax.sources import block_parts, jax_sources
 from checkpoint_io.transfer.blocks import block_sources, needs_joining
 from checkpoint_io.transfer.sources import Source
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo
 
@@ -81,7 +80,7 @@ def take_share(
         holders = holders_of(array.sharding, array.shape)
         if len(set().union(*holders.values())) == 1:
             raise ValueError(
-                f"Cannot save {printable(info.key)}: only one other process holds it, which takes "
+                f"Cannot save {info.key!r}: only one other process holds it, which takes "
                 "it for a value of its own. Put it on a mesh of several processes."
             )
         is_whole = len(holders) == 1 or not info.box.size

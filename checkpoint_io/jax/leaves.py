@@ -8,7 +8,6 @@ import jax
 from jax.extend.core import primitives
 
 from checkpoint_io.jax.shardings import sharding_of
-from sharding_policies.errors import printable
 
 
 def is_key(value: Any) -> bool:
@@ -21,10 +20,10 @@ def is_key(value: Any) -> bool:
 def stored_array(key: str, array: Any) -> Any:
     """The array that a checkpoint holds for this one: itself, or the bits of its random keys."""
     if isinstance(array, jax.core.Tracer):
-        raise TypeError(f"Cannot save {printable(key)} from inside a traced function.")
+        raise TypeError(f"Cannot save {key!r} from inside a traced function.")
     if array.is_deleted():
         raise ValueError(
-            f"Cannot save {printable(key)}: it was deleted, or donated to a function. "
+            f"Cannot save {key!r}: it was deleted, or donated to a function. "
             "Save what that function returned."
         )
     return jax.random.key_data(array) if is_key(array) else array

@@ -15,7 +15,6 @@ from checkpoint_io.jax.links import JaxLink, link_to
 from checkpoint_io.jax.shardings import box_of, sharding_of
 from checkpoint_io.transfer.targets import Composite, InPlace, Match, OnDevice, Target
 from sharding_policies import geometry
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 
 _ALIGNMENT = 64  # JAX copies host memory that is aligned to less.
@@ -86,7 +85,7 @@ class JaxTarget(Composite):
     """
 
     def __init__(self, match: Match, like: Any) -> None:
-        dtype, name = match.dtype.numpy, printable(match.key)
+        dtype, name = match.dtype.numpy, match.key
         if dtype == np.dtype(object) or jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise MismatchError(
                 f"JAX cannot hold {name} as {match.dtype.name}. For 64 bits, set jax_enable_x64, "

@@ -6,7 +6,7 @@ from checkpoint_io.formats.keras_graph import KERAS_STATE, full_name, key_of
 from checkpoint_io.keras.graph.completeness import report_of, unpaired_in
 from checkpoint_io.keras.graph.loader import Loader
 from checkpoint_io.pairing.report import RestoreReport
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 
 class LoadStatus:
@@ -40,7 +40,9 @@ class LoadStatus:
         """Raises an `AssertionError` unless every variable has found a value."""
         unpaired = (info for _, info in unpaired_in(self._loader))
         if names := [info.name for info in unpaired if KERAS_STATE not in info.key]:
-            raise AssertionError(f"The checkpoint has no values for {printable(listing(names))}.")
+            raise AssertionError(
+                f"The checkpoint has no values for {listing(list(map(repr, names)))}."
+            )
         return self
 
     def assert_consumed(self) -> LoadStatus:
@@ -49,5 +51,5 @@ class LoadStatus:
         graph, paired = self._loader.graph, self._loader.objects
         left = [n for n, node in enumerate(graph.nodes) if node.attributes and n not in paired]
         if names := [full_name(graph, number) or key_of(graph, number) for number in left]:
-            raise AssertionError(f"Nothing has taken the saved {printable(listing(names))}.")
+            raise AssertionError(f"Nothing has taken the saved {listing(list(map(repr, names)))}.")
         return self

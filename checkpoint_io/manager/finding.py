@@ -8,8 +8,6 @@ import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.bundle import entries, state_file, table
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.formats.labels import stored_labels
@@ -18,7 +16,8 @@ from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location, PathLike, local_path, locate, scheme_of
-from sharding_policies.errors import listing, printable
+from sharding_policies import log
+from sharding_policies.errors import listing
 
 _LFS = b"version https://git-lfs"
 _BY_START = {
@@ -105,13 +104,13 @@ def _latest_in(place: Location) -> str:
         trouble = f"lists {name}, which is not there"
     if len({_by_number(name)[0] for name in found}) == 1:
         if len(found) > 1:
-            logging.warning("%s", printable(f"{folder} {trouble}. Using {found[-1]}."))
+            log.warning("%s", f"{folder} {trouble}. Using {found[-1]}.")
         return os.path.join(folder, found[-1])
     if found:
         message = f"{folder} {trouble}, and holds several checkpoints: {listing(found)}. Name one."
-        raise CheckpointError(printable(message), Fault.BAD_PATH)
+        raise CheckpointError(message, Fault.BAD_PATH)
     if names:
-        raise CheckpointError(f"There is no checkpoint in {printable(folder)}.", Fault.MISSING)
+        raise CheckpointError(f"There is no checkpoint in {folder}.", Fault.MISSING)
     return folder  # Opening it says what is there instead.
 
 
@@ -146,7 +145,7 @@ def _kind_of_file(place: Location) -> str:
 
 
 def _not_a_checkpoint(path: str, kind: str) -> CheckpointError:
-    return CheckpointError(f"{printable(path)} is {kind}.", Fault.BAD_PATH)
+    return CheckpointError(f"{path} is {kind}.", Fault.BAD_PATH)
 
 
 def refuse_pointer(place: Location) -> None:

@@ -8,8 +8,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.manager.finding import expand
@@ -19,7 +17,7 @@ from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.survey import Survey
 from checkpoint_io.runtime import background
 from checkpoint_io.storage import Location, PathLike, locate
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 _NUMBERED = re.compile(r"(.*?)-(-?\d{1,18})", re.DOTALL)
 
@@ -56,7 +54,7 @@ def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[R
     background.wait()
     folder = locate(expand(path), storage_options)
     if Location(folder.storage, entries.index_path(folder.path)).exists():
-        message = f"{printable(folder.path)} is one checkpoint. Pass the folder of its run."
+        message = f"{folder.path} is one checkpoint. Pass the folder of its run."
         raise CheckpointError(message, Fault.BAD_PATH)
     if os.path.basename(folder.path) == state_file.NAME and os.path.isfile(folder.path):
         folder = Location(folder.storage, os.path.dirname(folder.path))
@@ -67,10 +65,10 @@ def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[R
     matches = filter(None, map(_NUMBERED.fullmatch, [*view.candidates, *found]))
     runs = [_run(folder, name) for name in dict.fromkeys(match[1] for match in matches)][::-1]
     if not (runs := [run for run in runs if run.checkpoints]):
-        message = f"There are no numbered checkpoints in {printable(folder.path)}."
+        message = f"There are no numbered checkpoints in {folder.path}."
         raise CheckpointError(message, Fault.MISSING)
     if view.trouble:
-        logging.warning("The state file of %s %s.", printable(folder.path), view.trouble)
+        log.warning("The state file of %s %s.", folder.path, view.trouble)
     return runs
 
 

@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from absl import logging
-
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, MismatchError
 from checkpoint_io.manager.catalog import Catalog
@@ -24,7 +22,7 @@ from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage import Location, PathLike, damage_notes, scheme_of, spelled
 from checkpoint_io.storage.base import Folders, Storage
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 # Starts the next exchange among the workers that share a state. Any thread may call it.
 Teams = Callable[[], Team]
@@ -80,13 +78,13 @@ class Manager:
         self._mirror = None
         if mirror is not None:
             if not isinstance(files, Storage):
-                raise ValueError(f"{printable(directory)} cannot have a mirror.")
+                raise ValueError(f"{directory!r} cannot have a mirror.")
             local = Location(files, folder)
             self._mirror = Mirror(mirror, local, self.catalog, name, settings or Settings())
         if (view := self.catalog.view).trouble:
-            logging.warning(
+            log.warning(
                 "The state file of %s %s. The %d checkpoints there will be kept.",
-                *(printable(directory), view.trouble, len(view.candidates)),
+                *(directory, view.trouble, len(view.candidates)),
             )
 
     def prefix_for(self, number: int) -> str:
@@ -159,7 +157,7 @@ class Manager:
         if self._heeds_note:
             self._heeds_note, note = False, self.note()
             if better := note.among_best(self.records, self.retention):
-                logging.warning("%s", note.refusal(better, "Pass mirror= to count it."))
+                log.warning("%s", note.refusal(better, "Pass mirror= to count it."))
         return next(iter(self.retention.ranked(self.records)), None)
 
     def note(self) -> folder_note.Note:
@@ -174,7 +172,7 @@ class Manager:
         try:
             records = self._sound_view(look=metric is None or maximize is None).records
         except CheckpointError as error:  # A restore raises it, but a fresh start need not.
-            logging.info("Ranking by the local checkpoints alone: %s", error)
+            log.info("Ranking by the local checkpoints alone: %s", error)
             records = self._sound_view(look=False).records
         scored = [r for r in records if r.metrics and metric in (None, r.metric)]
         last = scored[-1] if scored else self.retention
@@ -268,20 +266,22 @@ class Manager:
             if not (failure := _damage_met_by_any(teams(), state, path)):
                 self._damaged.discard(found)
                 if failures:
-                    logging.warning("RESUMING FROM %s INSTEAD.", printable(path))
+                    log.warning("RESUMING FROM %s INSTEAD.", path)
                 self._join()
                 return path
-            logging.warning("SKIPPING THE DAMAGED CHECKPOINT %s: %s", printable(path), failure)
+            log.warning("SKIPPING THE DAMAGED CHECKPOINT %s: %s", path, failure)
             self._note_damage(found)
-            failures[found] = f"\n  {failure}"
+            failures[found] = f"  {failure}"
         if failures and name is not None:
-            causes = "".join(failures.values())
-            raise CorruptCheckpointError(f"{printable(self._spell(name))} is not whole.{causes}")
+            raise CorruptCheckpointError([f"{self._spell(name)} is not whole.", *failures.values()])
         if failures or (view.trouble and name is None):
-            causes = "".join(failures.values()) or f" Its state file {view.trouble}."
-            where = printable(self._directory) + " or its mirror" * bool(self._mirror)
+            causes = failures.values() or [f"  Its state file {view.trouble}."]
+            where = self._directory + " or its mirror" * bool(self._mirror)
             raise CorruptCheckpointError(
-                f"No checkpoint in {where} is whole. To start afresh, use another folder.{causes}"
+                [
+                    f"No checkpoint in {where} is whole. To start afresh, use another folder.",
+                    *causes,
+                ]
             )
         if name is None:
             self._join()

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from absl import logging
+from sharding_policies import log
 
 _RECORD, _STANDING = "shardwright ", "shardwright-manager "
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
@@ -192,4 +192,4 @@ def _finite(number: Any) -> float:
 
 
 def _warn_of(text: str) -> None:
-    logging.warning("Ignoring a checkpoint manager's record that does not parse: %.80r", text)
+    log.warning("Ignoring a checkpoint manager's record that does not parse: %.80r", text)

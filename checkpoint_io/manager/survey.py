@@ -14,8 +14,6 @@ import re
 import time
 from collections.abc import Mapping
 
-from absl import logging
-
 from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.bundle.state_file import State
 from checkpoint_io.errors import FormatError, explained
@@ -25,7 +23,7 @@ from checkpoint_io.manager.views import Contents, View
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage import scheme_of
 from checkpoint_io.storage.base import Folders
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 _NO_STATE = State("", {})
 
@@ -215,7 +213,7 @@ class Survey:
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            logging.warning("%s", printable(message))
+            log.warning("%s", message)
 
 
 def is_inside(name: str) -> bool:

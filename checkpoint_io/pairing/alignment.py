@@ -12,10 +12,9 @@ import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from absl import logging
-
 from checkpoint_io.formats.keras_graph import common_start
 from checkpoint_io.pairing.name_pairs import bare, numbered, pair_equal, stem_of
+from sharding_policies import log
 from sharding_policies.errors import printable
 
 Pairs = dict[int, int]  # From a present member's position to a saved one's.
@@ -77,7 +76,7 @@ def pair_layers(
         elif not was_left_out:
             names = aligner.present[at].name, aligner.saved[aligner.pairs[at]].name
             message = "The layer %s takes the values of %s, which was in its place."
-            logging.warning(message, *map(printable, names))
+            log.warning(message, *map(printable, names))
     pairs = {new[at]: old[other] for at, other in aligner.pairs.items()}
     return pairs, [aligner.present[at].name for at in sorted(aligner.ambiguous)]
 

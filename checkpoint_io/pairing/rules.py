@@ -6,11 +6,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal
 
-from absl import logging
-
-from sharding_policies import dtypes
+from sharding_policies import dtypes, log
 from sharding_policies.dtypes import DType
-from sharding_policies.errors import printable
 from sharding_policies.selectors import Selector, SelectorLike, name_of
 from sharding_policies.tensors import TensorInfo
 
@@ -88,7 +85,7 @@ def warn_of_idle(rules: RestoreRules, keys: Collection[str]) -> None:
     """Warns of each rename that changes none of the keys."""
     for old, step in _each_rename(rules).items():
         if all(step(key) == key for key in keys):
-            logging.warning("The rename of %r changes no key.", old)
+            log.warning("The rename of %r changes no key.", old)
 
 
 def warn_of_shadowed(rules: RestoreRules, keys: Iterable[str]) -> None:
@@ -108,7 +105,7 @@ def warn_of_shadowed(rules: RestoreRules, keys: Iterable[str]) -> None:
             message = (
                 f"The rename of {old!r} does not apply to {key}, since that of {first!r} does."
             )
-            logging.warning("%s Give one rename that makes both changes.", printable(message))
+            log.warning("%s Give one rename that makes both changes.", message)
 
 
 def require_rules(rules: object) -> RestoreRules | None:

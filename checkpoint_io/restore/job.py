@@ -28,7 +28,6 @@ from checkpoint_io.transfer.targets import (
 )
 from checkpoint_io.transfer.uploads import upload
 from sharding_policies import geometry
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 
 # What Python and TensorFlow spend on each string besides its bytes, and on each staged array.
@@ -82,10 +81,10 @@ def naming_changes() -> Iterator[list[Target]]:
     try:
         yield changed
     except CheckpointError as error:
-        keys = dict.fromkeys(printable(match.key) for t in changed for match, _ in t.parts)
+        keys = dict.fromkeys(match.key for t in changed for match, _ in t.parts)
         outcome = f"These were changed, and may hold wrong values: {', '.join(keys)}."
-        message = f"{error} {outcome if keys else 'No variable was changed.'}"
-        raise type(error)(message, error._fault) from error.__cause__
+        last = f"{error.lines[-1]} {outcome if keys else 'No variable was changed.'}"
+        raise type(error)([*error.lines[:-1], last], error._fault) from error.__cause__
 
 
 def restore(

@@ -6,16 +6,15 @@ import difflib
 import itertools
 from collections.abc import Mapping, Sequence
 
-from absl import logging
-
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules, warn_of_shadowed
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.targets import Match
+from sharding_policies import log
 from sharding_policies.dtypes import DType
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 from sharding_policies.selectors import warn_unmatched
 from sharding_policies.tensors import TensorInfo
 
@@ -47,10 +46,10 @@ class Matcher:
         for info in filter(rules._selects, infos):
             key = info.key if info.key == OBJECT_GRAPH_KEY else rules._rename(info.key)
             if not isinstance(key, str):
-                raise TypeError(f"rename returned {key!r}, not a key, for {printable(info.key)}.")
+                raise TypeError(f"rename returned {key!r}, not a key, for {info.key!r}.")
             if key in available:
                 both = f"{available[key].key} and {info.key}"
-                raise MismatchError(printable(f"The rename rule maps both {both} to {key}."))
+                raise MismatchError(f"The rename rule maps both {both} to {key}.")
             available[key] = self._reader.tensors[info.key]
         return available
 
@@ -147,12 +146,12 @@ class Matcher:
         """Raises a `MismatchError` that lists every problem since the last call."""
         problems, self._problems = self._problems, {}
         if problems:
-            lines = [f"{printable(self._reader.prefix)} does not match what it is restored into:"]
-            lines += [printable(f"  {self.title(k)}: {text}.") for k, (text, _) in problems.items()]
-            raise MismatchError("\n".join(lines), next(iter(problems.values()))[1])
+            lines = [f"{self._reader.prefix} does not match what it is restored into:"]
+            lines += [f"  {self.title(k)}: {text}." for k, (text, _) in problems.items()]
+            raise MismatchError(lines, next(iter(problems.values()))[1])
         if left := [self.name(key) for key in self._skipped if key not in self._told]:
             self._told.update(self._skipped)
-            logging.warning("skip_mismatch leaves %s as they are.", printable(listing(left, 20)))
+            log.warning("skip_mismatch leaves %s as they are.", listing(left, 20))
 
     def name(self, key: str) -> str:
         """What people call the tensor that a target's key stands for."""

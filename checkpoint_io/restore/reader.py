@@ -94,9 +94,9 @@ class BundleReader:
         except (FileNotFoundError, NotADirectoryError):
             raise CheckpointError(self._not_found(), Fault.MISSING) from None
         except index_reader.UnsupportedError as error:
-            raise CheckpointError(f"Cannot read {printable(path)}: {error}.") from None
+            raise CheckpointError(f"Cannot read {path}: {error}.") from None
         except (FormatError, EOFError) as error:
-            message = f"{printable(path)} is damaged: {error}. {_REMEDY}"
+            message = f"{path} is damaged: {error}. {_REMEDY}"
             raise CorruptCheckpointError(message) from error
 
     def _not_found(self) -> str:
@@ -107,7 +107,7 @@ class BundleReader:
         with contextlib.suppress(NotADirectoryError):  # This also reports a missing bucket.
             near = sorted(n[:-6] for n in self._storage.names(folder) if n.endswith(".index"))
             hint = hint or (f" The folder has {listing(near)}." if near else "")
-        return printable(f"There is no checkpoint at {self.prefix}: {name} does not exist.{hint}")
+        return f"There is no checkpoint at {self.prefix}: {name} does not exist.{hint}"
 
     def attach_names(self) -> None:
         """Labels the tensors, which takes reading the object graph, unless that has been done."""
@@ -205,7 +205,7 @@ class BundleReader:
         changed = self._changed_under([n for n in needs if n.trusted or not n.piece.has_crc])
         for need in changed:
             if not need.piece.has_crc:
-                path = printable(self.data_path(need.piece.shard))
+                path = self.data_path(need.piece.shard)
                 raise CheckpointError(f"{path} changed while it was being read. Try again.")
         if changed:
             self._fetch(changed, None, report, threads)
@@ -285,8 +285,7 @@ class BundleReader:
         """Raises the error for some damage."""
         if not self.is_current():
             raise CheckpointError(
-                f"{printable(self.prefix)} was replaced or deleted while it was being read. "
-                "Open it again.",
+                f"{self.prefix} was replaced or deleted while it was being read. Open it again.",
                 fault,
             )
         damage_notes.leave(self.location.storage, self.prefix)

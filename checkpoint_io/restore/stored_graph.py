@@ -11,7 +11,6 @@ from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.sources import objects
 from checkpoint_io.transfer.targets import Request
 from sharding_policies import geometry
-from sharding_policies.errors import printable
 
 
 def read_graph(reader: BundleReader, message: Any = protos.Graph) -> Any | None:
@@ -26,4 +25,4 @@ def read_graph(reader: BundleReader, message: Any = protos.Graph) -> Any | None:
         reader.read([Request(OBJECT_GRAPH_KEY, geometry.whole(()), encoded)])
         return graphs.parse(message, encoded.item())
     except FormatError as error:
-        raise CorruptCheckpointError(f"{printable(reader.prefix)} is damaged: {error}.") from None
+        raise CorruptCheckpointError(f"{reader.prefix} is damaged: {error}.") from None

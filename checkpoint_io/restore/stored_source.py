@@ -15,7 +15,6 @@ from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.parallel import Bytes
 from checkpoint_io.transfer.sources import Source
 from checkpoint_io.transfer.targets import Match, Request
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo, string_info, with_details
 
@@ -49,7 +48,7 @@ class StoredSource(Source):
     def of_pieces(cls, reader: BundleReader, match: Match) -> list[StoredSource]:
         """A source for each stored slice."""
         if match.shape != match.stored.shape:
-            raise MismatchError(f"{printable(match.key)} cannot be resized and keep its slices.")
+            raise MismatchError(f"{match.key} cannot be resized and keep its slices.")
         sources = [cls(reader, match, piece.box) for piece in match.stored.pieces]
         for source, piece in zip(sources, match.stored.pieces, strict=True):
             source.dashed = piece.dashed

@@ -11,7 +11,7 @@ from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.storage import Location, damage_notes
 from checkpoint_io.transfer.targets import Request
 from sharding_policies import geometry
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 from sharding_policies.sizes import format_size
 from sharding_policies.tensors import Piece
 
@@ -66,7 +66,7 @@ def verify_checkpoint(location: Location, settings: Settings) -> VerifyReport:
     reader.read(requests, meter, on_damage=lambda damage, _: found.append(damage))
     meter.finish()
     if found and not reader.is_current():
-        raise CheckpointError(f"{printable(location.path)} was replaced while it was checked.")
+        raise CheckpointError(f"{location.path} was replaced while it was checked.")
     if found:
         damage_notes.leave(location.storage, location.path)
     found.sort(key=lambda damage: (damage.file, damage.key, damage.box.start))

@@ -13,10 +13,8 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from absl import logging
-
 from checkpoint_io.runtime.tasks import Task, in_signal_handler
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 # True on the background thread and its helpers, whose callbacks must not wait for the save.
 _is_saving = contextvars.ContextVar("is_saving", default=False)
@@ -44,7 +42,7 @@ class _Save(Future[str]):
             while jobs:
                 jobs.pop()()
         except BaseException as error:
-            logging.error("The background save of %s failed: %s", printable(self._prefix), error)
+            log.error("The background save of %s failed: %s", self._prefix, error)
             traceback.clear_frames(error.__traceback__)  # They hold the snapshot.
             raise
 

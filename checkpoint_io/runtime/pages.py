@@ -8,8 +8,9 @@ import mmap
 import os
 from typing import Any
 
-from absl import logging
 from numpy.typing import NDArray
+
+from sharding_policies import log
 
 HUGE_PAGE = 2 << 20
 
@@ -21,7 +22,7 @@ def prefer_huge(untouched: NDArray[Any]) -> None:
     length = (address + untouched.nbytes - start) // HUGE_PAGE * HUGE_PAGE
     advice = getattr(mmap, "MADV_HUGEPAGE", None)
     if length > 0 and advice is not None and libc().madvise(start, length, advice):
-        logging.log_first_n(logging.INFO, "No huge pages: %s", 1, os.strerror(ctypes.get_errno()))
+        log.info("No huge pages: %s", os.strerror(ctypes.get_errno()), once=True)
 
 
 @functools.cache

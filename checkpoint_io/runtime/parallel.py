@@ -13,11 +13,11 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 import numpy as np
-from absl import logging
 from numpy.typing import NDArray
 
 from checkpoint_io.runtime.pages import HUGE_PAGE, prefer_huge
 from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
+from sharding_policies import log
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -102,7 +102,7 @@ def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads:
             for _ in first[1:]:
                 helpers.append(_start("shardwright-io", drain))
         except RuntimeError as error:
-            logging.info("Working with %d threads: %r", len(helpers) + 1, error)
+            log.info("Working with %d threads: %r", len(helpers) + 1, error)
         drain()
         for helper in helpers:
             helper.join()

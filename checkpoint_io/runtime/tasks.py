@@ -21,9 +21,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from absl import logging
-
 from checkpoint_io.errors import CheckpointError
+from sharding_policies import log
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -65,7 +64,7 @@ class Task(Generic[Result]):
             # `Thread.start` can be interrupted while it holds a lock. This call is a single step.
             _thread.start_new_thread(launch, ())
         except RuntimeError as error:
-            logging.info("Working without a thread: %r", error)
+            log.info("Working without a thread: %r", error)
             self._run()
 
     def _run(self) -> None:

@@ -9,7 +9,6 @@ from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.storage import Location, scheme_of
 from sharding_policies import geometry, limits
-from sharding_policies.errors import printable
 from sharding_policies.geometry import BoxIndex
 from sharding_policies.tensors import TensorInfo
 from sharding_policies.validation import Layout
@@ -20,8 +19,8 @@ def check_prefix(location: Location) -> None:
     is_bucket = bool(scheme_of(location.path)) and location.path.count("/") < 3
     if is_bucket or os.path.basename(location.path) in ("", ".", ".."):
         raise CheckpointError(
-            f"{printable(location.path)} names a folder, but a prefix is the start of the file "
-            f"names, such as {printable(os.path.join(location.path, 'ckpt'))}.",
+            f"{location.path} names a folder, but a prefix is the start of the file "
+            f"names, such as {os.path.join(location.path, 'ckpt')}.",
             Fault.BAD_PATH,
         )
 
@@ -33,7 +32,7 @@ def check_storable(layout: Layout) -> None:
         parts.setdefault(info.key, []).append(info)
     for key, (first, *others) in parts.items():
         if problem := _problem(key, first, others):
-            raise CheckpointError(f"Cannot save {printable(key)!r}: {problem}.")
+            raise CheckpointError(f"Cannot save {key!r}: {problem}.")
     cuts = [cut for shard in layout.shards for cut in shard]
     sliced = {layout.tensors[n].key for n, box in cuts if box.shape != layout.tensors[n].shape}
     check_entry_count(len(cuts) + len(sliced))

@@ -27,7 +27,7 @@ from checkpoint_io.storage.base import Staging
 from checkpoint_io.transfer.snapshots import hold_snapshot
 from checkpoint_io.transfer.sources import Source
 from sharding_policies import limits
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 from sharding_policies.validation import Cut, Layout
 
 # Has other hosts write some of the numbered shards, and takes those out of the dict.
@@ -150,7 +150,7 @@ def _follow(job: SaveJob, work: Increment, hello: Message) -> None:
     except FileNotFoundError:
         raise CheckpointError(
             f"{team.names[team.rank]} shares no folder with {team.names[0]} at "
-            f"{printable(os.path.dirname(location.path))}, or that worker has given up. "
+            f"{os.path.dirname(location.path)}, or that worker has given up. "
             "Save to a file system or bucket that all workers see.",
             Fault.BAD_PATH,
         ) from None

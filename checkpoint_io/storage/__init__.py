@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.storage.base import Storage
 from checkpoint_io.storage.local.store import LocalStorage
-from sharding_policies.errors import printable
 
 PathLike: TypeAlias = "str | bytes | os.PathLike[str]"
 
@@ -102,7 +101,7 @@ def _locate_url(url: str, options: Mapping[str, Any]) -> Location:
         )
     if not can_locate(url):
         raise CheckpointError(
-            f"{printable(url)}: fsspec does not know {scheme}://, so it works only through "
+            f"{url}: fsspec does not know {scheme}://, so it works only through "
             "checkpoint_io.Checkpoint, and only if tf.io.gfile knows it.",
             Fault.BAD_PATH,
         )

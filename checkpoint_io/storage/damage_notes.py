@@ -11,12 +11,11 @@ from __future__ import annotations
 import os
 import secrets
 
-from absl import logging
-
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import FormatError
 from checkpoint_io.storage.base import Folders
 from checkpoint_io.storage.local.store import LocalStorage
+from sharding_policies import log
 
 NAME = ".shardwright-damage"
 UNKNOWN = b"?"  # Equal to no note that is left.
@@ -35,7 +34,7 @@ def read(files: Folders, prefix: str) -> bytes:
     except (FileNotFoundError, NotADirectoryError):
         note = b""
     except (OSError, EOFError) as error:
-        logging.warning("Could not read %r, so no file beside it is reused: %r", path, error)
+        log.warning("Could not read %r, so no file beside it is reused: %r", path, error)
         note = _new_note()
     return note + _unwritten.get(path, b"")
 
@@ -50,13 +49,13 @@ def leave(files: Folders, prefix: str) -> None:
     except (FormatError, FileNotFoundError, NotADirectoryError):
         return  # It is the index that is lost, and no other checkpoint shares that.
     except OSError as error:
-        logging.info("Taking %r for an incremental checkpoint: %r", prefix, error)
+        log.info("Taking %r for an incremental checkpoint: %r", prefix, error)
     path, note = _path(prefix), _new_note()
     try:
         files.update(path, lambda: note, True)
     except OSError as error:
         _unwritten[path] = note
-        logging.warning(
+        log.warning(
             "Could not note the damage in %r: %r. Incremental saves of other processes may reuse "
             "the damaged file until their own checks find it. One full save stops that.",
             *(path, error),
@@ -72,7 +71,7 @@ def _touch_linked(prefix: str, num_shards: int) -> bool:
             try:
                 os.utime(path)
             except OSError as error:
-                logging.info("Could not mark %r to be checked: %r", path, error)
+                log.info("Could not mark %r to be checked: %r", path, error)
     return found
 
 

@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 
-from absl import logging
+from sharding_policies import log
 
 LEASE_SECONDS = 1800
 RENEW_SECONDS = 120
@@ -62,4 +62,4 @@ class Renewal:
             try:
                 self._renew()
             except OSError as error:
-                logging.warning("Could not renew the lease on %r: %r", self._name, error)
+                log.warning("Could not renew the lease on %r: %r", self._name, error)

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import fsspec
-from absl import logging
 from fsspec.utils import tokenize
 
 from checkpoint_io.storage.base import Stamp
 from checkpoint_io.storage.objects.buckets import deadline
 from checkpoint_io.storage.remote import PerProcess, RemoteStorage, without_secrets
+from sharding_policies import log
 
 # What the file systems call the fields that change when a file is replaced.
 _VERSION_FIELDS = ("ETag", "etag", "mtime", "created", "LastModified", "modify", "sha", "blob_id")
@@ -80,9 +80,7 @@ class ReadOnlyStorage(RemoteStorage):
             return b""
         if len(data) <= size:
             return data
-        logging.log_first_n(
-            logging.WARNING, "This server ignores ranges, so each read fetches a whole file.", 1
-        )
+        log.warning("This server ignores ranges, so each read fetches a whole file.", once=True)
         return data[offset : offset + size]
 
     def names(self, folder: str) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -28,19 +28,21 @@ _STOCK: dict[Fault, tuple[Any, ...]] = {
 
 @functools.cache
 def _blend(ours: Any, fault: Fault) -> Any:
-    def __init__(self: Any, message: str, _: Fault | None = None) -> None:
-        _STOCK[fault][0].__init__(self, None, None, message)
-        self.args, self._fault = (message,), fault
+    def __init__(self: Any, message: str | Sequence[str], _: Fault | None = None) -> None:
+        CheckpointError.__init__(self, message, fault)
+        (text,) = self.args
+        _STOCK[fault][0].__init__(self, None, None, text)
+        self.args = (text,)
 
     def __reduce__(self: Any) -> Any:
-        return _blended, (ours, fault, self.message)
+        return _blended, (ours, fault, self.lines)
 
     members = {"__init__": __init__, "__reduce__": __reduce__, "__module__": "checkpoint_io"}
     return type(ours.__name__, (ours, *_STOCK[fault]), members)
 
 
-def _blended(ours: Any, fault: Fault, message: str) -> Any:
-    return _blend(ours, fault)(message)
+def _blended(ours: Any, fault: Fault, lines: Sequence[str]) -> Any:
+    return _blend(ours, fault)(lines)
 
 
 @contextlib.contextmanager
@@ -51,5 +53,5 @@ def as_stock_errors() -> Iterator[None]:
     except CheckpointError as error:
         if isinstance(error, tf.errors.OpError):
             raise
-        blended = _blended(type(error), error._fault, str(error))
+        blended = _blended(type(error), error._fault, error.lines)
         raise blended.with_traceback(error.__traceback__) from error.__cause__

@@ -25,7 +25,6 @@ from checkpoint_io.tf.options import own_copy
 from checkpoint_io.tf.private import checkpoints
 from checkpoint_io.tf.state import GraphState
 from checkpoint_io.tf.traces import outside_traces
-from sharding_policies.errors import printable
 
 _UNREADABLE = (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError)
 
@@ -125,7 +124,7 @@ def _restore(checkpoint: Any, options: CheckpointOptions, prefix: str) -> None:
     except _UNREADABLE as error:
         if isinstance(error, CheckpointError):
             raise
-        raise CorruptCheckpointError(printable(error.message)) from error  # From TensorFlow's ops.
+        raise CorruptCheckpointError(error.message) from error  # From TensorFlow's ops.
 
 
 def _class_of(checkpoint: Any) -> Any:

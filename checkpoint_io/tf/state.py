@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.cluster.team import Team
@@ -31,6 +30,7 @@ from checkpoint_io.tf.graph.restorer import restore_graph
 from checkpoint_io.tf.options import CheckpointOptions, settings_of
 from checkpoint_io.tf.private import checkpoints, internals
 from checkpoint_io.tf.private.holdings import Holding
+from sharding_policies import log
 from sharding_policies.base import ShardingPolicy
 from sharding_policies.tf.stock_callback import CheckedCallback
 
@@ -160,15 +160,13 @@ def why_stock_ops(prefix: Any, options: CheckpointOptions) -> str:
 
 def for_stock_save(options: CheckpointOptions, reason: str) -> CheckpointOptions:
     if options.incremental or options.base is not None:
-        logging.log_first_n(logging.WARNING, "Saves are written in full %s.", 1, reason)
+        log.warning("Saves are written in full %s.", reason, once=True)
     return for_stock_ops(options, reason)
 
 
 def for_stock_ops(options: CheckpointOptions, reason: str) -> CheckpointOptions:
-    level = logging.WARNING if options.enable_async else logging.INFO
-    logging.log(
-        level, "TensorFlow's own ops run %s: not atomic, and not in the background.", reason
-    )
+    say = log.warning if options.enable_async else log.info
+    say("TensorFlow's own ops run %s: not atomic, and not in the background.", reason)
     if not isinstance(options.policy, ShardingPolicy):
         options.policy = CheckedCallback(options.policy)
     return options

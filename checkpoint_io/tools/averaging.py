@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from absl import logging
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
@@ -30,9 +29,9 @@ from checkpoint_io.storage import PathLike, locate
 from checkpoint_io.tools.resharding import check_destination, select
 from checkpoint_io.transfer.sources import Source, array_source
 from checkpoint_io.transfer.targets import Match
-from sharding_policies import ShardByTaskPolicy, ShardingPolicy, geometry
+from sharding_policies import ShardByTaskPolicy, ShardingPolicy, geometry, log
 from sharding_policies.base import require_policy
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 from sharding_policies.geometry import Box
 from sharding_policies.validation import lay_out
 
@@ -110,19 +109,19 @@ def _chosen(
         if away := run.best_elsewhere(count):
             raise run.note.refusal(away)
         if run.keeps_best is not None and run.keeps_best < count <= len(usable):
-            logging.warning(
+            log.warning(
                 "The run keeps %d of its best, so these are only the best that are left: %s.",
                 run.keeps_best,
-                printable(listing([_with_score(each.record, run.ranking) for each in chosen], 20)),
+                listing([_with_score(each.record, run.ranking) for each in chosen], 20),
             )
     if len(usable) < count:
         raise CheckpointError(
-            f"{count} checkpoints were asked for, but {printable(os.fsdecode(paths[0]))} has "
+            f"{count} checkpoints were asked for, but {os.fsdecode(paths[0])} has "
             f"{len(usable)} that are {kind}.",
             Fault.MISSING,
         )
     if ruined := [each.record.name for each in run.checkpoints if not each.record.finite]:
-        logging.warning("Leaving out %s: training had blown up.", printable(listing(ruined)))
+        log.warning("Leaving out %s: training had blown up.", listing(ruined))
     return [each.place.path for each in chosen]
 
 
@@ -135,7 +134,7 @@ def _oldest_first(readers: list[BundleReader]) -> list[BundleReader]:
     records = {r: Record.from_json(r.header.record) for r in readers if r.header.record}
     known = {reader: record for reader, record in records.items() if record}
     for reader in (reader for reader, record in known.items() if not record.finite):
-        logging.warning("Training had blown up by %s.", printable(reader.prefix))
+        log.warning("Training had blown up by %s.", reader.prefix)
     is_one_run = len({re.sub(r"\d+$", "", reader.prefix) for reader in readers}) == 1
     if len(known) == len(readers):
         return sorted(readers, key=lambda r: (known[r].order * is_one_run, known[r].time))
@@ -189,11 +188,9 @@ def _require_alike(
     )
     if keys := sorted({key for key, *_ in first ^ second}):
         raise MismatchError(
-            printable(
-                f"{a.prefix} and {b.prefix} cannot be averaged: one lacks {listing(keys)}, or has "
-                "another shape or dtype there. If only optimizer state differs, pass "
-                "--drop-optimizer (drop_optimizer=True)."
-            )
+            f"{a.prefix} and {b.prefix} cannot be averaged: one lacks {listing(keys)}, or has "
+            "another shape or dtype there. If only optimizer state differs, pass "
+            "--drop-optimizer (drop_optimizer=True)."
         )
 
 

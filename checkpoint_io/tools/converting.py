@@ -7,8 +7,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from absl import logging
-
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.formats import keras_files, npz_files, safetensors_files
@@ -21,8 +19,8 @@ from checkpoint_io.save.job import SaveJob
 from checkpoint_io.storage import Location, locate, scheme_of
 from checkpoint_io.tools import naming, resharding
 from checkpoint_io.transfer.targets import Match
-from sharding_policies import MaxShardSizePolicy, ShardingPolicy
-from sharding_policies.errors import listing, printable
+from sharding_policies import MaxShardSizePolicy, ShardingPolicy, log
+from sharding_policies.errors import listing
 
 _SAFETENSORS = (safetensors_files.ENDING, safetensors_files.INDEX_ENDING)
 _TOKEN_COUNTS = re.compile(r"token_(document_)?counts/\.ATTRIBUTES/table-(keys|values)$")
@@ -80,7 +78,7 @@ def convert(
     target = locate(expand(destination), settings.storage_options)
     if target.path.endswith(_NOT_WRITTEN):
         raise CheckpointError(
-            f"{printable(destination)}: write to a prefix, a .safetensors or an .npz.",
+            f"{destination}: write to a prefix, a .safetensors or an .npz.",
             Fault.BAD_PATH,
         )
     folder = os.path.dirname(target.path)
@@ -122,9 +120,7 @@ def _portable(
         elif not _is_training_state(reader, match.stored) or (is_chosen and not is_text):
             kept.append(match)
     if vocabularies:
-        logging.warning(
-            "Leaving out %s, since this format holds no strings.", printable(listing(vocabularies))
-        )
+        log.warning("Leaving out %s, since this format holds no strings.", listing(vocabularies))
     return kept
 
 
@@ -141,6 +137,4 @@ def _is_training_state(reader: BundleReader, tensor: StoredTensor) -> bool:
 
 def _require_local(place: Location) -> None:
     if scheme_of(place.path):
-        raise CheckpointError(
-            f"{printable(place.path)}: this format needs a local path.", Fault.BAD_PATH
-        )
+        raise CheckpointError(f"{place.path}: this format needs a local path.", Fault.BAD_PATH)

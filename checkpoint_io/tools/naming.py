@@ -6,13 +6,12 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 
-from absl import logging
-
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.errors import MismatchError
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.transfer.targets import Match
-from sharding_policies.errors import listing, printable
+from sharding_policies import log
+from sharding_policies.errors import listing
 
 VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
@@ -26,9 +25,9 @@ def under_names(matches: Sequence[Match], rules: RestoreRules | None) -> list[Ma
     """The same tensors with their names for keys. The rename rule then applies to the names."""
     counts = collections.Counter(name_of(match.stored) for match in matches)
     if repeated := [name for name, count in counts.items() if count > 1]:
-        logging.warning(
+        log.warning(
             "Several tensors have the name %s, so they go by their places instead.",
-            printable(listing(repeated, 3)),
+            listing(repeated, 3),
         )
     named: dict[str, Match] = {}
     for match in matches:
@@ -38,6 +37,6 @@ def under_names(matches: Sequence[Match], rules: RestoreRules | None) -> list[Ma
         name = rules._rename(name) if rules else name
         if name in named:
             both = f"{named[name].stored.key} and {stored.key}"
-            raise MismatchError(printable(f"Both {both} would be written as {name}."))
+            raise MismatchError(f"Both {both} would be written as {name}.")
         named[name] = dataclasses.replace(match, key=name)
     return list(named.values())

@@ -8,8 +8,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.bundle import entries, graphs
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault, explained
@@ -30,9 +28,9 @@ from checkpoint_io.storage import Location, PathLike, locate, scheme_of
 from checkpoint_io.tools import naming
 from checkpoint_io.transfer.sources import Source, array_source
 from checkpoint_io.transfer.targets import Match
-from sharding_policies import Plan, ShardByTaskPolicy, ShardingPolicy
+from sharding_policies import Plan, ShardByTaskPolicy, ShardingPolicy, log
 from sharding_policies.base import require_policy
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 from sharding_policies.validation import Layout, lay_out
 
 
@@ -72,7 +70,7 @@ def reshard(
         target = Location(target.storage, os.path.join(folder, "variables", "variables"))
     check_destination(target, overwrite)
     if model is not None and not overwrite and target.storage.names(folder):
-        raise CheckpointError(f"{printable(folder)} is not empty. {_OVERWRITE}", Fault.BAD_PATH)
+        raise CheckpointError(f"{folder} is not empty. {_OVERWRITE}", Fault.BAD_PATH)
     layout, sources = plan_copy(reader, policy, require_rules(rules), drop_optimizer, keep_slices)
     write_copy(reader, SaveJob(target, layout, sources, settings))
     if model is not None:
@@ -102,7 +100,7 @@ def check_destination(target: Location, overwrite: bool) -> None:
 def refuse_existing(file: Location, overwrite: bool) -> None:
     """Refuses to replace a file unless told to."""
     if not overwrite and file.exists():
-        raise CheckpointError(f"{printable(file.path)} exists. {_OVERWRITE}", Fault.BAD_PATH)
+        raise CheckpointError(f"{file.path} exists. {_OVERWRITE}", Fault.BAD_PATH)
 
 
 def select(
@@ -117,7 +115,7 @@ def select(
         graph = read_graph(reader)
         if graph is None:
             raise CheckpointError(
-                f"{printable(reader.prefix)} has no object graph to tell optimizer state by. "
+                f"{reader.prefix} has no object graph to tell optimizer state by. "
                 "Exclude it by key pattern instead.",
                 Fault.BAD_PATH,
             )
@@ -153,10 +151,10 @@ def plan_copy(
             sources.append(StoredSource(reader, match))
     joined = [m.key for m in matches if len(m.stored.pieces) > 1 and not m.dtype.stock_joins]
     if joined and not keep_slices:
-        logging.warning(
+        log.warning(
             "Joining the slices of %s. If they are a partitioned variable's, stock TensorFlow can "
             "restore it only with --keep-slices.",
-            printable(listing(joined, 3)),
+            listing(joined, 3),
         )
     if not names and (graph := read_graph(reader)) is not None:
         if rules is None and not drop_optimizer:
@@ -176,9 +174,7 @@ def _saved_model_folder(given: Location) -> str | None:
 
 
 def _check_saved_model(model: str, target: Location, changes: bool) -> None:
-    instead = (
-        f"For a plain checkpoint, pass {printable(os.path.join(model, 'variables', 'variables'))}."
-    )
+    instead = f"For a plain checkpoint, pass {os.path.join(model, 'variables', 'variables')}."
     problem = ""
     if changes:
         problem = "A SavedModel's graph names every key and dtype, so it would not load after that."

@@ -9,11 +9,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from absl import logging
 from numpy.typing import NDArray
 
 from checkpoint_io.runtime.parallel import Bytes
-from sharding_policies import dtypes
+from sharding_policies import dtypes, log
 
 Result = TypeVar("Result")
 
@@ -88,7 +87,7 @@ def passes(what: str, instead: str, trial: Callable[[], bool]) -> bool:
         problem = "it gave wrong values"
     except Exception as error:
         problem = f"{type(error).__name__}: {str(error).strip()[:300]}"
-    logging.warning("%s failed its check (%s). %s", what, problem, instead)
+    log.warning("%s failed its check (%s). %s", what, problem, instead)
     return False
 
 

@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
-from absl import logging
 
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.runtime.budget import Budget
@@ -17,7 +16,7 @@ from checkpoint_io.transfer.device_sources import TILE_BYTES, DeviceSource
 from checkpoint_io.transfer.downloads import Downloads, Feed
 from checkpoint_io.transfer.links import Link
 from checkpoint_io.transfer.sources import Source
-from sharding_policies import dtypes
+from sharding_policies import dtypes, log
 from sharding_policies.sizes import format_size
 
 _STEP = 4 << 20
@@ -41,7 +40,7 @@ def _hold(by_link: dict[Link, list[DeviceSource]], settings: Settings) -> None:
     leaving = [each for link, own in by_link.items() for each in _keep(link, own, allowances[link])]
     if leaving:
         size = format_size(sum(source.info.nbytes for source in leaving))
-        logging.info("The background save holds %s of its snapshot on the host.", size)
+        log.info("The background save holds %s of its snapshot on the host.", size)
         _move_to_host(leaving, settings.budget)
 
 

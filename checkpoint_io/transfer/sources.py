@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle import variants
 from sharding_policies import dtypes, geometry
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo, string_info
 
@@ -95,7 +94,7 @@ def array_source(key: str, value: Any, snapshot: bool) -> Source:
         sizes = (len(_encoded(element)) for element in array.flat)
         lengths = np.fromiter(sizes, np.int64, array.size).reshape(array.shape)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"Cannot save {printable(key)}: {error}.") from None
+        raise TypeError(f"Cannot save {key!r}: {error}.") from None
     source = _TextSource(string_info(key, array.shape, None, lengths), array)
     source.lengths = lengths
     return source

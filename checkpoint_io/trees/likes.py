@@ -21,7 +21,6 @@ from checkpoint_io.transfer.targets import Match, NewArray
 from checkpoint_io.trees import plain, random_keys
 from checkpoint_io.trees.tree import Tree
 from sharding_policies import TensorInfo, dtypes, limits
-from sharding_policies.errors import printable
 
 _NUMBER = re.compile(r"(?<![^/])[0-9]{1,20}(?![^/])")
 
@@ -234,4 +233,4 @@ def _naming(key: str) -> Iterator[None]:
         yield
     except ValueError as error:
         message = f"{key} does not fit the type that it is restored into: {error}."
-        raise MismatchError(printable(message), Fault.DTYPE) from None
+        raise MismatchError(message, Fault.DTYPE) from None

@@ -10,7 +10,6 @@ from checkpoint_io.api import frameworks
 from checkpoint_io.errors import CorruptCheckpointError
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.targets import Match
-from sharding_policies.errors import printable
 
 # The header's metadata maps text to text, and goes along into safetensors files.
 _START = "jax.random.key:"
@@ -32,7 +31,7 @@ def misfits(
     try:
         noted = dict(json.loads(reader.header.metadata or "{}"))
     except (ValueError, TypeError, RecursionError):
-        message = f"{printable(reader.prefix)} is damaged: its metadata does not parse."
+        message = f"{reader.prefix} is damaged: its metadata does not parse."
         raise CorruptCheckpointError(message) from None
     return {
         key: f"saved as {saved}, but wanted as {kind}, which draws other numbers"

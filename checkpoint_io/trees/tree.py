@@ -8,7 +8,6 @@ from typing import Any
 
 from checkpoint_io.api import frameworks
 from checkpoint_io.trees import nodes, plain
-from sharding_policies.errors import printable
 
 # Whether a container, given with its key, is to be taken as one tensor.
 IsTensor = Callable[[str, Any], bool]
@@ -96,7 +95,7 @@ def _joined(key: str | None, name: Any) -> str:
         return _joined(_joined(key, name[0]), name[1:]) if name[1:] else _joined(key, name[0])
     if not isinstance(name, str):
         if isinstance(name, bool) or not hasattr(name, "__index__"):
-            where = "" if key is None else f" in {printable(key)}"
+            where = "" if key is None else f" in {key!r}"
             raise TypeError(f"Names must be text or integers, but one{where} is {name!r}.")
         name = str(int(name))
     return name if key is None else f"{key}/{name}"

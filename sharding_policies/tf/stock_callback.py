@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from sharding_policies import dtypes, geometry
-from sharding_policies.errors import PolicyError, printable
+from sharding_policies.errors import PolicyError
 from sharding_policies.slice_spec import parse_spec
 from sharding_policies.tensors import Piece, TensorInfo, storable
 from sharding_policies.tf.adapter import TensorShard, describe
@@ -61,7 +61,7 @@ class CheckedCallback(tf.train.experimental.ShardingCallback):  # type: ignore[m
             try:
                 shape, box = parse_spec(str(spec))
             except ValueError as error:
-                raise self._error(f"mislabels {printable(key)}: {error}") from None
+                raise self._error(f"mislabels {key}: {error}") from None
         piece = Piece(key, box)
         if not tf.is_tensor(tensor):
             raise self._error(f"returned a {type(tensor).__name__}, not a tensor, for {piece}")

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from absl import logging
 
 from checkpoint_io.api.arrays import load, open_checkpoint, save
 from checkpoint_io.api.tree_manager import TreeManager
@@ -19,7 +18,7 @@ from checkpoint_io.storage import locate, scheme_of
 from checkpoint_io.storage.local import files
 from checkpoint_io.storage.local.locks import FileLock
 from checkpoint_io.transfer.links import random_bits
-from sharding_policies import BalancedPolicy
+from sharding_policies import BalancedPolicy, log
 
 _ELEMENTS = 3 << 20
 
@@ -96,7 +95,7 @@ def _reuse(setting: Setting) -> None:
     require_same(_load(setting, prefix), values, "The incremental checkpoint")
     plan = open_checkpoint(prefix, storage_options=setting.storage_options).plan
     if not any(shard.reused for shard in plan.shards):
-        logging.warning("Files cannot be shared here, so incremental saves write everything.")
+        log.warning("Files cannot be shared here, so incremental saves write everything.")
 
 
 def _manage(setting: Setting) -> None:
@@ -116,7 +115,7 @@ def _locks(setting: Setting) -> None:
     first, second = (FileLock(os.path.join(setting.folder, "lock")) for _ in range(2))
     try:
         if first.try_acquire() and second.try_acquire() and first.supported:
-            logging.warning("A lock does not keep others out here. Do not let jobs share a prefix.")
+            log.warning("A lock does not keep others out here. Do not let jobs share a prefix.")
     finally:
         first.release()
         second.release()

@@ -9,9 +9,8 @@ import dataclasses
 import sys
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.fit.progress import Input
+from sharding_policies import log
 
 # Stages that give one element for each that they take, in the same order.
 _ONE_FOR_ONE = ("MapDataset", "PrefetchDataset", "OptionsDataset", "CacheDataset")
@@ -101,5 +100,5 @@ def move_to(iterator: Any, position: bytes | None) -> bool:
             tf.raw_ops.MakeIterator(
                 dataset=iterator._dataset._variant_tensor, iterator=iterator._iterator_resource
             )
-    logging.warning("Replaying the input, since the stored position does not fit it: %s", problem)
+    log.warning("Replaying the input, since the stored position does not fit it: %s", problem)
     return False

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-from absl import logging
 
 from checkpoint_io.fit.private import inputs
 from checkpoint_io.fit.private.fit_loop import FitLoop, discard, epochs_of
 from checkpoint_io.fit.progress import Input, Progress
+from sharding_policies import log
 
 
 class Keras3Loop(FitLoop):
@@ -82,7 +82,7 @@ class Keras3Loop(FitLoop):
             yield from calls_after(progress.calls, self._replay_input)
             recalled, self._length_is_recalled = self._length_is_recalled, False
             if recalled and next(self._iterator, None) is not None:
-                logging.warning("The input is longer than it was, so epochs are longer from now.")
+                log.warning("The input is longer than it was, so epochs are longer from now.")
                 self._data._num_batches = None
                 yield from calls_after(progress.calls, True)
 

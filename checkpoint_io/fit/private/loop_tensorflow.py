@@ -7,10 +7,10 @@ import contextlib
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
+from sharding_policies import log
 
 _BLANK_LENGTH = 2  # Of an axis whose length is unknown. Some layers refuse a batch of one.
 
@@ -28,11 +28,11 @@ class TensorFlowLoop(FitLoop):
                 self._build_without_running()
                 return
             except Exception as error:  # The user's code may raise anything on a symbolic tensor.
-                logging.info("Building the model by a step, as it needs values: %s", error)
+                log.info("Building the model by a step, as it needs values: %s", error)
         try:
             self._step(_blank_batch(self._element_spec(), self.input().batch_size))
         except Exception as error:  # A real batch comes second, as it moves shuffles on.
-            logging.info("Building the model on a real batch, as zeros will not do: %s", error)
+            log.info("Building the model on a real batch, as zeros will not do: %s", error)
             self._step(next(iter(self._batches())))
 
     def _step(self, data: Any) -> None:

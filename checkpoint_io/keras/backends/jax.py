@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import logging
 from jax.experimental import multihost_utils
 
 from checkpoint_io.api.checkpoint import Checkpoint
@@ -28,6 +27,7 @@ from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
+from sharding_policies import log
 
 __all__ = ["Checkpoint", "CheckpointManager", "open_manager"]
 
@@ -91,11 +91,10 @@ def read(variables: Sequence[Any]) -> list[Any]:
 
 def same(earlier: Any, later: Any) -> bool:
     if earlier.is_deleted():
-        logging.log_first_n(
-            logging.WARNING,
+        log.warning(
             "As fit ended, another model ran on this one's weights. If a callback has changed them "
             "too, the last checkpoint lacks that change.",
-            1,
+            once=True,
         )
         return True
     return earlier is later or bool(jnp.array_equal(earlier, later, equal_nan=True))

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.bundle import graphs
 from checkpoint_io.bundle.entries import NO_LABEL
 from checkpoint_io.errors import MismatchError
@@ -17,7 +15,8 @@ from checkpoint_io.keras.graph.members import info_of, reach
 from checkpoint_io.keras.private.layers import is_keras_variable, path_of
 from checkpoint_io.keras.private.tracking import is_tf_variable
 from checkpoint_io.pairing.report import RestoreReport
-from sharding_policies.errors import listing, printable
+from sharding_policies import log
+from sharding_policies.errors import listing
 from sharding_policies.tensors import TensorInfo, with_details
 
 
@@ -84,10 +83,12 @@ def require_complete(loader: Loader, prefix: str, weights_of: str | None = None)
     if not matcher.skips and (asked or unused or report.mismatched):
         missing = tuple(info.key for _, info in asked)
         raise MismatchError(
-            f"The model is not the one in {printable(prefix)}, and nothing was restored.\n"
-            f"{dataclasses.replace(report, missing=missing, unused=unused)}\n"
-            "To load what does match, pass options with RestoreRules(skip_mismatch=True), or name "
-            "what to leave out with exclude=. A new run needs another folder."
+            [
+                f"The model is not the one in {prefix}, and nothing was restored.",
+                *str(dataclasses.replace(report, missing=missing, unused=unused)).splitlines(),
+                "To load what does match, pass options with RestoreRules(skip_mismatch=True), or "
+                "name what to leave out with exclude=. A new run needs another folder.",
+            ]
         )
 
 
@@ -103,5 +104,5 @@ def warn_of_random_weights(loader: Loader) -> None:
             if is_weight and id(obj) not in bound and loader.matcher.selects(info_of(obj)):
                 left[path_of(obj)] = None
     if left:
-        names = printable(listing(list(left), 20))
-        logging.warning("The checkpoint has no values for the Keras weights %s.", names)
+        names = listing(list(left), 20)
+        log.warning("The checkpoint has no values for the Keras weights %s.", names)

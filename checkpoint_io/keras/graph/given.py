@@ -14,7 +14,7 @@ from checkpoint_io.keras.private.tracking import (
     members_of,
 )
 from checkpoint_io.keras.private.variables import backend_name
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 
 def require_reached(
@@ -37,9 +37,10 @@ def require_reached(
                 holders.append((f"{path}{name}/", member))
     if lost:
         raise ValueError(
-            f"A checkpoint cannot reach the state in {printable(listing(lost))}. It takes layers, "
-            "optimizers and variables of one framework, in plain lists, tuples and dicts with text "
-            "for keys. For a metric, pass list(metric.variables). For arrays, use a TreeManager."
+            f"A checkpoint cannot reach the state in {listing(list(map(repr, lost)))}. It takes "
+            "layers, optimizers and variables of one framework, in plain lists, tuples and dicts "
+            "with text for keys. For a metric, pass list(metric.variables). For arrays, use a "
+            "TreeManager."
         )
 
 

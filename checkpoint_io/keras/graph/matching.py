@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.formats.renaming import keeps_endings, move_nodes
 from checkpoint_io.keras.graph.binding import Binder
@@ -18,7 +16,8 @@ from checkpoint_io.keras.private.layers import is_any_layer
 from checkpoint_io.keras.private.optimizers import has_listed_slots
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
-from sharding_policies.errors import listing, printable
+from sharding_policies import log
+from sharding_policies.errors import listing
 
 
 class KerasMatcher:
@@ -63,9 +62,9 @@ class KerasMatcher:
         if any([*changes, *map(refresh, layers)]):
             for layer in layers:
                 retrace(layer)
-        if names := printable(listing(self.binder.unadapted)):
+        if names := listing(self.binder.unadapted):
             self.binder.unadapted = []
-            logging.warning(
+            log.warning(
                 "The checkpoint has no vocabulary or bins for %s, which keep their own.", names
             )
 

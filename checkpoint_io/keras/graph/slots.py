@@ -11,8 +11,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from absl import logging
-
 from checkpoint_io.formats.keras_graph import (
     full_name,
     is_optimizer,
@@ -36,7 +34,8 @@ from checkpoint_io.keras.private.optimizers import (
     variables_in,
 )
 from checkpoint_io.pairing.alignment import Aligner, Member
-from sharding_policies.errors import listing, printable
+from sharding_policies import log
+from sharding_policies.errors import listing
 
 _NUMBER = re.compile(r"_[0-9]+(?=[_/]|$)")
 
@@ -199,10 +198,10 @@ class SlotMatcher:
         elif any(number not in saved.owners for number in left.values()):
             orphans = unpaired
         if orphans:
-            logging.warning(
+            log.warning(
                 "The optimizer's %s keep their values, since nothing tells which saved slots are "
                 "theirs. Restore an optimizer in one call with its weights, and name those.",
-                printable(listing([path_of(variables[at]) for at in orphans])),
+                listing([path_of(variables[at]) for at in orphans]),
             )
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from sharding_policies.errors import printable
-
 _SUPPORTED = ("tensorflow", "jax")
 
 
@@ -34,7 +32,7 @@ def take_back(model: Any) -> None:
         return
     if any(array.is_deleted() for arrays in state.values() for array in arrays):
         raise RuntimeError(
-            f"{printable(model.name)} is in the middle of a step, which has used up its values. "
+            f"{model.name!r} is in the middle of a step, which has used up its values. "
             "Save and restore from a Keras callback, not from a signal handler or another thread."
         )
     model.jax_state_sync()
@@ -45,7 +43,7 @@ def value_of(variable: Any) -> Any:
     require_supported_backend()
     if variable._value is None:
         raise ValueError(
-            f"{printable(variable.path)} has no value now. While fit, evaluate or predict runs, "
+            f"{variable.path!r} has no value now. While fit, evaluate or predict runs, "
             "pass the model itself, or first get it from a callback's `self.model`."
         )
     return variable._value

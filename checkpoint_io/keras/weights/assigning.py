@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from absl import logging
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import Label, StoredTensor
@@ -22,8 +21,8 @@ from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.targets import Match
-from sharding_policies import TensorInfo, dtypes
-from sharding_policies.errors import listing, printable
+from sharding_policies import TensorInfo, dtypes, log
+from sharding_policies.errors import listing
 from sharding_policies.selectors import warn_unmatched
 
 
@@ -69,10 +68,9 @@ def assign(
     gaps += [
         f"{name}: {why}" for name, why in pairs.misfits.items() if rules._selects(states[name])
     ]
-    lines = printable(reader.prefix) + f" does not fit {printable(model.name)}:"
-    lines += "".join(f"\n  {printable(gap)}" for gap in gaps)
+    lines = [f"{reader.prefix} does not fit {model.name}:", *(f"  {gap}" for gap in gaps)]
     if gaps and not rules.skip_mismatch:
-        raise MismatchError(f"{lines}\nRestoreRules(skip_mismatch=True) loads the rest.")
+        raise MismatchError([*lines, "RestoreRules(skip_mismatch=True) loads the rest."])
 
     for key, info in pairs.wanted.items():
         reader.tensors[key].label = Label(info.name)
@@ -86,7 +84,7 @@ def assign(
     matcher.finish()
     reader.check(request for match in matches.values() for request in match.requests(match.box))
     if gaps:
-        logging.warning("%s\nskip_mismatch leaves those as they are.", lines)
+        log.warning("%s\nskip_mismatch leaves those as they are.", MismatchError(lines))
 
     # Layers that share a variable each save it. As in Keras, the last one counts.
     keys = {id(variable): key for key, variable in pairs.variables.items() if key in matches}
@@ -142,9 +140,9 @@ def _warn_of_unsaved(model: Any, reader: BundleReader, pairs: Pairs) -> None:
     offered = {id(layer) for layer, name, _ in pairs.extras if not name.endswith(derived.IDF)}
     adaptable = filter(derived.can_have_extras, all_layers(model))
     if names := [layer.name for layer in adaptable if id(layer) not in offered]:
-        logging.warning(
+        log.warning(
             "%s gives %s no vocabulary or bin boundaries. The model predicts as the saved one did "
             "only if those layers are adapted as they were then.",
-            printable(reader.prefix),
-            printable(listing(names)),
+            reader.prefix,
+            listing(names),
         )

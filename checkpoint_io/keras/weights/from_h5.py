@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from absl import logging
 
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.formats import keras_files, keras_names
@@ -31,8 +30,8 @@ from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.pairing.name_pairs import in_order, pair_equal, stem_of
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
-from sharding_policies import TensorInfo
-from sharding_policies.errors import listing, printable
+from sharding_policies import TensorInfo, log
+from sharding_policies.errors import listing
 
 _IDF, _VOCABULARY = "idf_weights", "vocabulary.txt"
 _LOOKUP = re.compile(r"(string|integer)_lookup|text_vectorization|_lookup_layer")
@@ -45,7 +44,7 @@ def load_keras_file(model: Any, path: str, options: CheckpointOptions) -> Restor
     with keras_files.open_file(path, settings_of(options)) as reader:
         if reader.keras2_layers is not None:
             raise CheckpointError(
-                f"{printable(reader.prefix)} has Keras 2's own format. "
+                f"{reader.prefix} has Keras 2's own format. "
                 "Load it with checkpoint_io.import_keras2_weights.",
                 Fault.BAD_PATH,
             )
@@ -96,9 +95,9 @@ class _Pairing:
         pairs.missing += [info_of(weight) for weight in unmet]
         pairs.unused = [info.key for info in self._below[""] if info.key not in pairs.wanted]
         if self._assets:
-            logging.warning(
+            log.warning(
                 "Only weights and vocabularies are loaded, not %s.",
-                printable(listing(sorted(self._assets))),
+                listing(sorted(self._assets)),
             )
         return pairs
 
@@ -184,11 +183,9 @@ class _Pairing:
         pairs = pair_equal(own, stored)
         if any(self._rules._selects(infos[slot]) for slot in own.keys() - pairs.keys()):
             raise MismatchError(
-                printable(
-                    f"{self._reader.prefix} has the weights of {scope} in another order, and some "
-                    "have the same shape. Make them in the saved order and as trainable as they "
-                    "were, or leave the layer out with RestoreRules(exclude=...)."
-                )
+                f"{self._reader.prefix} has the weights of {scope} in another order, and some "
+                "have the same shape. Make them in the saved order and as trainable as they "
+                "were, or leave the layer out with RestoreRules(exclude=...)."
             )
         rest = (slot for slot in stored if slot not in pairs.values())
         return {slot: keys[pairs.get(slot) or next(rest)] for slot in own}

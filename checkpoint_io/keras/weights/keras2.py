@@ -26,7 +26,7 @@ from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.storage import PathLike
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 _NUMBERED = re.compile(r"layer_with_weights-(\d+)")
 # Edges to what is not a weight, or to the same weights again.
@@ -73,7 +73,7 @@ def import_keras2_weights(
             reader = open_bundle(path, settings_of(own))
             return assign(model, reader, _pair_checkpoint(model, reader, root), rules, own.in_place)
         if root is not None:
-            raise ValueError(f"{printable(text)} holds one model, so it takes no root.")
+            raise ValueError(f"{text!r} holds one model, so it takes no root.")
         with keras_files.open_file(text, settings_of(own)) as file:
             if file.keras2_layers is None:
                 pairs = from_h5.pair_file(model, file, rules)
@@ -85,17 +85,15 @@ def import_keras2_weights(
 def _pair_checkpoint(model: Any, reader: BundleReader, root: str | None) -> Pairs:
     graph = read_graph(reader)
     if graph is None:
-        raise MismatchError(
-            f"{printable(reader.prefix)} is name-based, so Keras 2 did not save it."
-        )
+        raise MismatchError(f"{reader.prefix} is name-based, so Keras 2 did not save it.")
     pairing, pairs = _Pairing(graph, reader), Pairs()
     start = pairing.pair_model(model, root)
     if pairing.problems:
-        lines = "".join(f"\n  {printable(problem)}" for problem in pairing.problems)
-        raise MismatchError(f"{printable(reader.prefix)} does not fit {model.name}:{lines}")
+        lines = (f"  {problem}" for problem in pairing.problems)
+        raise MismatchError([f"{reader.prefix} does not fit {model.name}:", *lines])
     for key, variable in pairing.variables.items():
         if key not in reader.tensors:
-            raise MismatchError(printable(f"{reader.prefix} lacks {key}, for {variable.path}."))
+            raise MismatchError(f"{reader.prefix} lacks {key}, for {variable.path}.")
         pairs.add(key, variable)
     keras2_lookups.offer_vocabularies(pairs, model, reader, graph, start)
     return pairs
@@ -150,16 +148,14 @@ class _Pairing:
             for name in filter(None, root.split("/")):
                 children = self._children(number)
                 if name not in children:
-                    raise MismatchError(
-                        printable(f"root={root!r}: there is only {listing(list(children))}.")
-                    )
+                    raise MismatchError(f"root={root!r}: there is only {listing(list(children))}.")
                 number = children[name]
             return number
         if fits(0):
             return 0
         candidates = {name: n for name, n in self._children(0).items() if fits(n)}
         if len(set(candidates.values())) > 1:
-            names = printable(listing(list(candidates)))
+            names = listing(list(candidates))
             raise MismatchError(
                 f"The checkpoint holds several models ({names}). Choose with root=."
             )

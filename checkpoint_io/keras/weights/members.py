@@ -12,7 +12,7 @@ from checkpoint_io.pairing.alignment import AMBIGUOUS, Member, pair_layers
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
 from sharding_policies import TensorInfo
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 _Old = TypeVar("_Old")
 _New = TypeVar("_New")
@@ -39,7 +39,7 @@ def pair_or_refuse(
     pairs, ambiguous = pair_layers(saved, present, kinds, **how)
     if ambiguous:
         problem = f"{reader.prefix} does not fit the model at {listing(ambiguous)}: {AMBIGUOUS}."
-        raise MismatchError(printable(problem))
+        raise MismatchError(problem)
     return pairs
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from absl import logging
-
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, FormatError
 from checkpoint_io.manager import catalog
 from checkpoint_io.manager.catalog import Catalog
@@ -23,7 +21,7 @@ from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 
 @dataclasses.dataclass
@@ -154,10 +152,10 @@ class Copier:
             folder_note.write(self._local, self._name, records[-1].origin[1] if away else "", away)
         except CheckpointError as error:
             message = "The folder may not show that the mirror has other checkpoints. %s"
-            logging.log_first_n(logging.WARNING, message, 1, error)
+            log.warning(message, error, once=True)
 
     def _is_ahead(self, theirs: Record, ours: Record) -> str:
-        return printable(
+        return (
             f"It has {theirs.name}, which is further on than the {ours.name} of "
             f"{self._local.path}, so nothing is copied. Restore through the manager before the "
             "first save, or give this run a mirror of its own."
@@ -182,7 +180,7 @@ class Copier:
         return is_known and not there.view.trouble
 
     def _is_taken(self, name: str) -> str:
-        return printable(
+        return (
             f"Its {name} is from another run, and is not replaced. Number the checkpoints by "
             "step, or give this run a mirror of its own."
         )
@@ -212,7 +210,7 @@ class Copier:
         try:
             reader = self._open(self._local, name)
             if _is_another(reader.header.record, record):
-                raise CheckpointError(f"{printable(source)} has been saved again since.")
+                raise CheckpointError(f"{source} has been saved again since.")
             # TensorFlow's own ops leave the record out of the header.
             own = dataclasses.replace(record, name=os.path.basename(name))
             text = reader.header.record or (own.to_json() if own.time else "")
@@ -225,7 +223,7 @@ class Copier:
                 f"{name}.index"
             ):
                 raise
-            logging.warning("Not copying %s to the mirror: %s", printable(source), error)
+            log.warning("Not copying %s to the mirror: %s", source, error)
             self.unsound[record.identity] = str(error)
             self.unreported.append(str(error))
             return False
@@ -261,7 +259,7 @@ class Copier:
 
 def strangers(folder: str, mirror: str) -> str:
     """What to say if two places hold unrelated runs."""
-    return printable(
+    return (
         f"{folder} and its mirror {mirror} hold different runs, and both are left as they are. "
         "To go on with the folder's run, give it an empty mirror. To go on with the mirror's, "
         "move the folder aside and restore through the manager."

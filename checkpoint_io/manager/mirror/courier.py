@@ -13,12 +13,10 @@ import traceback
 import weakref
 from collections.abc import Callable
 
-from absl import logging
-
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.tasks import Task, shielded
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
 _QUIET_SECONDS = 600  # Between two warnings of one kind.
@@ -85,11 +83,11 @@ class Courier:
         """Warns, but not at every save."""
         if time.monotonic() - self._warned.get(kind, -math.inf) > _QUIET_SECONDS:
             self._warned[kind] = time.monotonic()
-            logging.warning("%s", printable(message))
+            log.warning("%s", message)
 
     def _complaint(self, error: BaseException) -> str:
         cause = str(error) if isinstance(error, CheckpointError) else repr(error)
-        return printable(f"The mirror {self._mirror} is not up to date. {cause}")
+        return f"The mirror {self._mirror} is not up to date. {cause}"
 
     def _run(self) -> None:
         pause = FIRST_PAUSE
@@ -105,7 +103,7 @@ class Courier:
                     if step():
                         continue
                 if self._warned.pop("failure", None):
-                    logging.warning("The mirror %s has caught up.", printable(self._mirror))
+                    log.warning("The mirror %s has caught up.", self._mirror)
             except BaseException as failure:
                 error = failure
                 traceback.clear_frames(failure.__traceback__)  # They hold buffers.
@@ -127,7 +125,7 @@ class Courier:
         if task := self._task:
             self._wake.put(None)
             if not task.wait(1):
-                logging.warning("Finishing the copy to %s.", printable(self._mirror))
+                log.warning("Finishing the copy to %s.", self._mirror)
                 task.wait()
         if error := self._outcome[1]:
             print(f"Shardwright: {self._complaint(error)}", file=sys.stderr)

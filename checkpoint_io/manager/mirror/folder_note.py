@@ -19,7 +19,7 @@ from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.views import Contents
 from checkpoint_io.storage import Location, locate, scheme_of
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Note:
     ) -> CheckpointError:
         """The error for a reader that needs these noted checkpoints."""
         return CheckpointError(
-            printable(
+            (
                 f"{os.path.dirname(self.path)} lacks some of the run's checkpoints: only its "
                 f"mirror has {listing([record.name for record in records])}. {advice} To go by "
                 f"the folder alone, delete {os.path.basename(self.path)} in it."

@@ -51,7 +51,7 @@ class Mirror:
                 return
             problem = (
                 f"Cannot tell which checkpoint is the newest without the mirror. {error} "
-                f"To go by {printable(self._local.path)} alone, leave out the mirror."
+                f"To go by {self._local.path} alone, leave out the mirror."
             )
             # Not MISSING, which callers take to mean that there is no checkpoint.
             fault = Fault.OTHER if error._fault is Fault.MISSING else error._fault
@@ -166,7 +166,7 @@ class Mirror:
         finally:
             damage, self._copier.unreported = self._copier.unreported, []
         if damage:
-            where = printable(self.location.path)
+            where = self.location.path
             raise CheckpointError(
                 f"The mirror {where} lacks a checkpoint. {damage[0]}", Fault.DAMAGED
             )

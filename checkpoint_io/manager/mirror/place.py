@@ -9,11 +9,10 @@ import pathlib
 import re
 from typing import NamedTuple
 
-from absl import logging
-
 from checkpoint_io.bundle import state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.storage import Location, scheme_of
+from sharding_policies import log
 from sharding_policies.errors import printable
 
 NOTE = ".shardwright-mirror"  # In the local folder: the last `_Sighting` of the mirror.
@@ -65,7 +64,7 @@ class Mount:
                 doubt = "" if has_state else _doubt(path, now.point, before.has_held)
         if doubt:
             problem = f"{path} seems not to be mounted: {doubt}."
-            raise CheckpointError(printable(problem), Fault.BAD_PATH)
+            raise CheckpointError(problem, Fault.BAD_PATH)
         self._seen = now._replace(has_held=has_state or before.has_held)
 
     def note(self) -> None:
@@ -78,7 +77,7 @@ class Mount:
                     self._local.storage.update(self._note, lambda: json.dumps(seen).encode(), True)
         except CheckpointError as error:
             self._can_note = False
-            logging.warning("A restart may not notice if the mirror is unmounted. %s", error)
+            log.warning("A restart may not notice if the mirror is unmounted. %s", error)
 
     def _noted(self) -> _Sighting | None:
         """A note that is missing, garbled or about another mirror says nothing."""

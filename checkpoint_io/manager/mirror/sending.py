@@ -21,7 +21,6 @@ from checkpoint_io.save.reuse.bases import open_base
 from checkpoint_io.storage import Location, damage_notes
 from checkpoint_io.storage.base import ShardFile, Staging, Storage
 from checkpoint_io.transfer.targets import Request
-from sharding_policies.errors import printable
 
 
 @dataclasses.dataclass
@@ -128,7 +127,7 @@ def _copy(
     pieces = (pair for file in files for pair in file.pieces)
     reader.read(Request(tensor.key, p.box) for tensor, p in pieces if not tensor.dtype.itemsize)
     if not reader.is_current():
-        raise CheckpointError(f"{printable(reader.prefix)} was replaced while it was being copied.")
+        raise CheckpointError(f"{reader.prefix} was replaced while it was being copied.")
 
 
 def _sum(file: _File, start: int, data: Bytes) -> None:

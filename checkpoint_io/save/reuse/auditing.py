@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from absl import logging
-
 from checkpoint_io.bundle import checksums, digests
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.digests import Span, Sums
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs
 from checkpoint_io.save.reuse.bases import Base
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 # Every block of a reused file is checked once in this many saves.
 ROUND = 32
@@ -117,10 +115,10 @@ class Audit:
 
     def _condemn(self, shard: int, problem: str) -> None:
         self.damaged.add(shard)
-        logging.warning(
+        log.warning(
             "%s %s. Its values are written again from memory, but the earlier checkpoints that "
             "share the file stay as they are.",
-            *(printable(self._base.reader.data_path(shard)), problem),
+            *(self._base.reader.data_path(shard), problem),
         )
 
 

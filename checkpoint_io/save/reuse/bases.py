@@ -6,8 +6,6 @@ import dataclasses
 import os
 import re
 
-from absl import logging
-
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.restore.reader import BundleReader
@@ -15,7 +13,7 @@ from checkpoint_io.runtime.parallel import run_jobs
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location, damage_notes, scheme_of
 from checkpoint_io.storage.base import Stamp
-from sharding_policies.errors import printable
+from sharding_policies import log
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)", re.DOTALL)
 _said: set[str] = set()
@@ -35,7 +33,7 @@ def say_once(folder: str, message: str) -> None:
     topic = re.sub(r"\d+$", "", folder)  # Some programs make a folder for each step.
     if topic not in _said:
         _said.add(topic)
-        logging.warning("%s", printable(message))
+        log.warning("%s", message)
 
 
 def open_base(
@@ -58,14 +56,14 @@ def open_base(
             apart = os.path.dirname(place.path) != os.path.dirname(target.path)
             theirs = damage_notes.read(place.storage, place.path) if apart else note
             if theirs != lineage.note or note not in (b"", lineage.note):
-                logging.warning(
+                log.warning(
                     "Writing %s in full: a restore has found damage since %s was saved.",
-                    *(printable(target.path), printable(place.path)),
+                    *(target.path, place.path),
                 )
                 return None
         return Base(reader, _modified(place), _stamps(reader))
     except (CheckpointError, OSError) as error:
-        logging.warning("Writing %s in full: %s", printable(target.path), printable(str(error)))
+        log.warning("Writing %s in full: %s", target.path, str(error))
         return None
 
 
@@ -107,7 +105,7 @@ def _stamps(reader: BundleReader) -> dict[int, Stamp]:
         if stamp is not None and stamp.size >= ends[shard]:
             stamps[shard] = stamp
         else:
-            logging.warning("%s is missing or cut short, and is not reused.", printable(path))
+            log.warning("%s is missing or cut short, and is not reused.", path)
 
     run_jobs(ends, measure, storage.read_threads)
     return stamps

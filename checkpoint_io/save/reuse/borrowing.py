@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from absl import logging
-
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.runtime.parallel import run_jobs
@@ -14,7 +12,7 @@ from checkpoint_io.save.reuse.bases import Base, say_once
 from checkpoint_io.save.reuse.increments import Increment, ReusedFile
 from checkpoint_io.storage.base import Staging
 from checkpoint_io.transfer.sources import Source
-from sharding_policies.errors import printable
+from sharding_policies import log
 from sharding_policies.validation import Cut
 
 
@@ -67,7 +65,7 @@ def _stage(files: dict[int, ReusedFile], base: Base, staging: Staging) -> set[in
     # Until now, another save could put other bytes under the names that were compared and checked.
     if _is_unchanged(base, list(files.values())):
         return staged
-    logging.warning("Writing in full: %s changed during the save.", printable(reader.prefix))
+    log.warning("Writing in full: %s changed during the save.", reader.prefix)
     for number in staged:
         staging.withdraw(number)
     return set()

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
-from absl import logging
-
 from checkpoint_io.bundle import digests
 from checkpoint_io.bundle.entries import Header, StoredPiece
 from checkpoint_io.cluster.team import Team
@@ -19,8 +17,7 @@ from checkpoint_io.save.reuse.bases import Base, open_base
 from checkpoint_io.save.reuse.matching import Run
 from checkpoint_io.storage import Location, damage_notes
 from checkpoint_io.transfer.sources import Source
-from sharding_policies import limits
-from sharding_policies.errors import printable
+from sharding_policies import limits, log
 from sharding_policies.plan import Plan
 from sharding_policies.validation import Cut, Layout
 
@@ -72,8 +69,8 @@ def plan_increment(
     if base is None or choosing.most_files(len(layout.shards)) * team.size > limits.MAX_SHARDS:
         return full
     if not _has_same_policy(base.reader.header, layout, full.fingerprint, team):
-        path = printable(base.reader.prefix)
-        logging.info("Writing in full: another policy or cluster planned %s.", path)
+        path = base.reader.prefix
+        log.info("Writing in full: another policy or cluster planned %s.", path)
         return full
     planned = matching.match(layout, base.reader.tensors, base.stamps, remote)
     audit = Audit(base, team.beat)

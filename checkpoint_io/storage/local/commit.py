@@ -6,8 +6,6 @@ import functools
 import itertools
 import os
 
-from absl import logging
-
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import FormatError
 from checkpoint_io.storage.base import Folders, IndexFor, ShardFile, Staging, Transaction
@@ -20,6 +18,7 @@ from checkpoint_io.storage.local.files import (
 )
 from checkpoint_io.storage.local.mounts import mount_of
 from checkpoint_io.storage.local.workspace import Workspace
+from sharding_policies import log
 
 
 class LocalStaging(Staging):
@@ -112,9 +111,7 @@ class LocalTransaction(LocalStaging, Transaction):
             for shard in range(self._count):
                 os.link(entries.data_path(self._prefix, shard, count), self._staged(shard))
         except OSError as error:
-            logging.info(
-                "No hard links (%r): %r is named for %d shards.", error, self._prefix, count
-            )
+            log.info("No hard links (%r): %r is named for %d shards.", error, self._prefix, count)
             return False
         return True
 
@@ -123,7 +120,7 @@ class LocalTransaction(LocalStaging, Transaction):
             self._move_shards(self._count)
             self._publish(index_for, self._count)
         except OSError as error:
-            logging.warning("%r is saved, perhaps under other file names: %r", self._prefix, error)
+            log.warning("%r is saved, perhaps under other file names: %r", self._prefix, error)
             return False
         return True
 

@@ -10,12 +10,11 @@ import os
 import sys
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.runtime.parallel import Bytes, Scratch
 from checkpoint_io.storage.base import ShardFile
 from checkpoint_io.storage.local.mounts import mount_of
 from checkpoint_io.storage.local.ordering import InOrder
+from sharding_policies import log
 
 if sys.platform != "win32":
     import fcntl
@@ -73,7 +72,7 @@ class LocalFile(ShardFile):
             except OSError as error:
                 if error.errno not in _REFUSED:
                     raise
-                logging.info("Direct I/O was refused; writing %r through the cache.", self._path)
+                log.info("Direct I/O was refused; writing %r through the cache.", self._path)
                 self._set_direct(False)
         self._write_at(offset, view)
 
@@ -91,7 +90,7 @@ class LocalFile(ShardFile):
         except OSError as error:
             if error.errno not in _REFUSED:
                 raise
-            logging.log_first_n(logging.INFO, "No direct I/O; writing through the cache.", 1)
+            log.info("No direct I/O; writing through the cache.", once=True)
 
     def finish(self) -> None:
         self._set_direct(False)
@@ -159,7 +158,7 @@ def _sync(fd: int, data_only: bool = False) -> None:
         except OSError as error:
             if error.errno not in _REFUSED:
                 raise
-            logging.log_first_n(logging.INFO, "No F_FULLFSYNC here; using fsync.", 1)
+            log.info("No F_FULLFSYNC here; using fsync.", once=True)
     (getattr(os, "fdatasync", os.fsync) if data_only else os.fsync)(fd)
 
 
@@ -188,7 +187,7 @@ def read_direct(path: str, offset: int, size: int, scratch: Scratch) -> Bytes | 
     except OSError as error:
         if error.errno not in _REFUSED:
             raise
-        logging.log_first_n(logging.INFO, "Direct I/O was refused; checking through the cache.", 1)
+        log.info("Direct I/O was refused; checking through the cache.", once=True)
         return None
     return pages[skip : skip + size] if count >= skip + size else None
 
@@ -212,7 +211,7 @@ def sync_folder(folder: str) -> None:
     except OSError as error:
         if error.errno not in _REFUSED:
             raise
-        logging.log_first_n(logging.WARNING, "This file system cannot sync folders.", 1)
+        log.warning("This file system cannot sync folders.", once=True)
     finally:
         os.close(fd)
 

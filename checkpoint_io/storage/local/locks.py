@@ -11,9 +11,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from absl import logging
-
 from checkpoint_io.runtime.tasks import stop_if_cancelled
+from sharding_policies import log
 
 if sys.platform != "win32":
     import fcntl
@@ -129,7 +128,7 @@ def set_mode(path: str, mode: int, fd: int | None = None) -> None:
     try:
         os.chmod(fd if fd is not None and os.chmod in os.supports_fd else path, mode)
     except OSError as error:
-        logging.log_first_n(logging.INFO, "Permissions cannot be set here: %r", 1, error)
+        log.info("Permissions cannot be set here: %r", error, once=True)
 
 
 @contextlib.contextmanager
@@ -143,7 +142,7 @@ def holding(path: str) -> Iterator[None]:
         try:
             os.unlink(path)
         except OSError as error:  # As for another user's file in a sticky folder.
-            logging.info("Could not remove a lock file, which the next save reuses: %r", error)
+            log.info("Could not remove a lock file, which the next save reuses: %r", error)
         finally:
             lock.release()
 
@@ -178,7 +177,7 @@ def _wait_for(lock: FileLock, path: str) -> None:
 
 @functools.cache
 def _warn_unsupported() -> None:
-    logging.warning(
+    log.warning(
         "This file system has no file locks. Saves stay atomic, but do not let two writers share "
         "a prefix."
     )

@@ -13,9 +13,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from absl import logging
-
 from checkpoint_io.runtime.pages import HUGE_PAGE, libc
+from sharding_policies import log
 
 # Since Linux 5.14. Where touching the page would raise SIGBUS, this returns an error.
 _MADV_POPULATE_READ = 22
@@ -34,7 +33,7 @@ def prefetch(fd: int, offset: int, size: int) -> None:
     try:
         _fault_in(fd, start, length)
     except OSError as error:
-        logging.log_first_n(logging.INFO, "Reading without huge pages: %r", 1, error)
+        log.info("Reading without huge pages: %r", error, once=True)
 
 
 def lacks(path: str, offset: int) -> bool:
@@ -46,7 +45,7 @@ def lacks(path: str, offset: int) -> bool:
         with _mapped(fd, offset - offset % mmap.PAGESIZE, mmap.PAGESIZE) as page:
             return not _is_cached(page)
     except OSError as error:
-        logging.log_first_n(logging.INFO, "Cannot tell what the page cache holds: %r", 1, error)
+        log.info("Cannot tell what the page cache holds: %r", error, once=True)
         return False
     finally:
         os.close(fd)

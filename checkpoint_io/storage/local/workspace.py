@@ -8,8 +8,6 @@ import os
 import shutil
 import stat
 
-from absl import logging
-
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import FormatError
 from checkpoint_io.storage.base import Folders
@@ -17,6 +15,7 @@ from checkpoint_io.storage.leases import Renewal
 from checkpoint_io.storage.local import locks, owners
 from checkpoint_io.storage.local.files import sync_folder, write_new
 from checkpoint_io.storage.local.mounts import mount_of
+from sharding_policies import log
 
 NO_INDEX = -1  # In place of a shard count.
 _LOCK = ".shardwright-lock"
@@ -82,7 +81,7 @@ class Workspace:
             self._remove_data_but(live, self.data_files(base))
             os.unlink(os.path.join(self.path, _JOURNAL))
         except OSError as error:
-            logging.info("Leaving the spare files of %r to the end of the save: %r", base, error)
+            log.info("Leaving the spare files of %r to the end of the save: %r", base, error)
 
     def data_files(self, base: str) -> dict[str, int]:
         """The names of a prefix's data files, each with its shard count."""
@@ -123,7 +122,7 @@ class Workspace:
                 except OSError:
                     self._clear_under_lock()  # One passing fault should leave no litter.
         except OSError as error:
-            logging.warning("Could not clear %r; the next save will: %r", self.path, error)
+            log.warning("Could not clear %r; the next save will: %r", self.path, error)
         finally:
             _in_use.pop(self._name, None)
             self._owner.release()
@@ -142,7 +141,7 @@ class Workspace:
         except FileNotFoundError:
             pass  # Its writer has just removed it, or the index cannot be read yet.
         except OSError as error:
-            logging.warning("Could not clear the leftovers in %r: %r", self.path, error)
+            log.warning("Could not clear the leftovers in %r: %r", self.path, error)
         finally:
             self._owner.release()
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.storage.objects.buckets import import_client
-from sharding_policies.errors import printable
 
 _CREDENTIALS = ("connection_string", "credential", "account_key", "sas_token", "anon", "client_id")
 # The variables of adlfs, and then those of TensorFlow I/O.
@@ -44,14 +43,13 @@ def resolve(url: str, given: Mapping[str, Any]) -> tuple[str, str, dict[str, Any
     account, _, domain = host.partition(".")
     if not account or not container:
         raise CheckpointError(
-            f"{printable(url)}: expected az://account/container/name or "
+            f"{url}: expected az://account/container/name or "
             "abfs://container@account.dfs.core.windows.net/name.",
             Fault.BAD_PATH,
         )
     if known not in (None, account) and "connection_string" in options:
         raise CheckpointError(
-            f"{printable(url)} is in the account {account}, but the connection string is for "
-            f"{known}.",
+            f"{url} is in the account {account}, but the connection string is for {known}.",
             Fault.BAD_PATH,
         )
     domain = re.sub(r"^dfs\.", "blob.", domain) or "blob.core.windows.net"

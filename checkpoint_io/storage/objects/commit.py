@@ -6,15 +6,13 @@ import errno
 from collections.abc import Callable
 from typing import Any
 
-from absl import logging
-
 from checkpoint_io.bundle import entries
 from checkpoint_io.storage.base import IndexFor, ShardFile, Staging, Transaction
 from checkpoint_io.storage.objects import claims
 from checkpoint_io.storage.objects.buckets import Bucket, Guard, confirm
 from checkpoint_io.storage.objects.claims import Claim
 from checkpoint_io.storage.objects.janitor import Janitor
-from sharding_policies import limits
+from sharding_policies import limits, log
 
 _MOST_WRITERS = 64
 _MOST_COUNT = limits.MAX_SHARDS + 1
@@ -89,7 +87,7 @@ class ObjectTransaction(ObjectStaging, Transaction):
         try:
             janitor.clear_dead(self._claim)
         except OSError as error:
-            logging.warning("Could not clear what an earlier save left: %r", error)
+            log.warning("Could not clear what an earlier save left: %r", error)
         except BaseException:
             self.close()
             raise
@@ -149,7 +147,7 @@ class ObjectTransaction(ObjectStaging, Transaction):
             elif self._committed is not None and claim.is_held():
                 janitor.clear(claim, abort=True)
         except OSError as error:
-            logging.warning(
+            log.warning(
                 "Could not tidy up after saving %r; a later save will: %r", self._prefix, error
             )
         finally:

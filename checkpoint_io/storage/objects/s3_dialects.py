@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
-from absl import logging
+from sharding_policies import log
 
 Result = TypeVar("Result")
 
@@ -51,14 +51,14 @@ class Dialect:
     def note_lack(self, feature: str) -> None:
         """Stops using a feature."""
         self.lacks.add(feature)
-        logging.info("s3://%s does not support this: %s.", self._bucket, feature)
+        log.info("s3://%s does not support this: %s.", self._bucket, feature)
         if feature in (PUT_IF_NONE_MATCH, PUT_IF_MATCH):
             self.warn(_WRITES)
 
     def warn(self, message: str) -> None:
         """Logs a warning about the bucket, unless that has been done."""
         if self._warnings.pop(message, False):
-            logging.warning(message, self._bucket)
+            log.warning(message, self._bucket)
 
 
 @functools.cache

@@ -15,7 +15,6 @@ from checkpoint_io.storage.objects.buckets import MAX_OBJECT_BYTES, MAX_PARTS, B
 from checkpoint_io.storage.objects.commit import ObjectStaging, ObjectTransaction
 from checkpoint_io.storage.objects.janitor import Janitor
 from checkpoint_io.storage.remote import SIGNATURE, RemoteStorage
-from sharding_policies.errors import printable
 from sharding_policies.sizes import format_size
 
 _MIB = 1 << 20
@@ -33,7 +32,7 @@ def open_store(url: str, options: Mapping[str, Any]) -> ObjectStorage:
         )
     if not name or "?versionId=" in rest:  # s3fs would cut a key short there.
         raise CheckpointError(
-            f"{printable(url)}: expected {scheme}://bucket/name, with no version.", Fault.BAD_PATH
+            f"{url}: expected {scheme}://bucket/name, with no version.", Fault.BAD_PATH
         )
     if scheme == "s3":
         from checkpoint_io.storage.objects.s3 import S3Bucket

@@ -27,7 +27,6 @@ from checkpoint_io.tf.variables.sources import TensorSource
 from checkpoint_io.tf.variables.targets import draft_of, hand_over
 from checkpoint_io.transfer.sources import Source
 from checkpoint_io.transfer.targets import Match
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import format_spec
 from sharding_policies.tf.adapter import task_of
@@ -70,7 +69,7 @@ def _on_server(
         ) from None
     except tf.errors.OpError as error:
         fault = Fault.FULL if isinstance(error, tf.errors.ResourceExhaustedError) else Fault.OTHER
-        raise CheckpointError(printable(f"{task} failed: {error.message}"), fault) from error
+        raise CheckpointError(f"{task} failed: {error.message}", fault) from error
 
 
 def require_alive(devices: Iterable[str], timeout: float) -> None:
@@ -120,7 +119,7 @@ class ServerWriter:
         if not _on_server(task, lambda: tf.io.matching_files(pattern).numpy().size, self._timeout):
             raise CheckpointError(
                 f"{task} shares no folder with this process at "
-                f"{printable(os.path.dirname(transaction.workspace))}. Save to a file system that "
+                f"{os.path.dirname(transaction.workspace)}. Save to a file system that "
                 'all tasks see, or pass experimental_io_device="/job:localhost".',
                 Fault.BAD_PATH,
             )
@@ -220,5 +219,5 @@ class ServerTarget(Delegated):
                     Damage(file, stored.key, piece.box, "checksum mismatch"), Fault.DAMAGED
                 )
             except tf.errors.OpError as error:
-                raise CheckpointError(printable(f"{self.host} failed: {error.message}")) from error
+                raise CheckpointError(f"{self.host} failed: {error.message}") from error
         return value

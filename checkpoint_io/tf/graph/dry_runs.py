@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
-from absl import logging
 
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
@@ -19,7 +18,7 @@ from checkpoint_io.tf.graph.object_graph import walk
 from checkpoint_io.tf.graph.restorer import GraphLoader
 from checkpoint_io.tf.options import CheckpointOptions, require_callback
 from checkpoint_io.tf.private.checkpoints import coordinator_of, graph_view
-from sharding_policies import Plan
+from sharding_policies import Plan, log
 
 
 def plan_graph(checkpoint: Any, policy: Any, base: Location | None, settings: Settings) -> Plan:
@@ -27,7 +26,7 @@ def plan_graph(checkpoint: Any, policy: Any, base: Location | None, settings: Se
     with tf.device(None):
         graph = walk(graph_view(checkpoint))
         for name in graph.registered:
-            logging.warning("The plan leaves out what the registered saver %s writes.", name)
+            log.warning("The plan leaves out what the registered saver %s writes.", name)
         snapshot = capture.take_snapshot(capture.items_of(graph), require_callback(policy))
     if base is not None:
         by_servers = servers.servers_do_io(base, CheckpointOptions())

@@ -22,7 +22,6 @@ from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.transfer.sources import Source
 from sharding_policies import dtypes
-from sharding_policies.errors import printable
 from sharding_policies.tensors import pinned, with_details
 
 Registered = Mapping[str, Mapping[str, Any]]
@@ -70,7 +69,7 @@ def readable_prefix(reader: BundleReader, keys: Iterable[str]) -> Iterator[str]:
                 copy = entries.data_path(prefix, piece.shard, reader.header.num_shards)
                 _download(storage, reader.data_path(piece.shard), copy, piece.offset, piece.size)
         if not reader.is_current():
-            raise CheckpointError(f"{printable(reader.prefix)} was replaced while it was read.")
+            raise CheckpointError(f"{reader.prefix} was replaced while it was read.")
         yield prefix
 
 
@@ -83,7 +82,7 @@ def _download(storage: Storage, path: str, copy: str, offset: int, size: int) ->
                     storage.read(path, start, min(storage.read_bytes, offset + size - start))
                 )
             except EOFError:
-                raise CorruptCheckpointError(f"{printable(path)} is cut short.") from None
+                raise CorruptCheckpointError(f"{path} is cut short.") from None
 
 
 def run_restorers(savers: Registered, prefix: str) -> None:

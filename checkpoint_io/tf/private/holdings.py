@@ -14,7 +14,6 @@ from tensorflow.experimental import dtensor
 
 from checkpoint_io.keras.private.layers import is_keras_variable, variable_classes
 from checkpoint_io.tf.private import internals
-from sharding_policies.errors import printable
 from sharding_policies.mesh import Sharding
 
 _READS_PER_OP = 16
@@ -154,7 +153,7 @@ def parts_of(variable: Any, key: str) -> Sequence[Any]:
     specs = [spec for saveable in saveables for spec in saveable.specs]
     if len({spec.name for spec in specs}) != 1:
         raise TypeError(
-            f"{printable(key)} is a {type(inner).__name__}, which does not save itself as one "
+            f"{key!r} is a {type(inner).__name__}, which does not save itself as one "
             "tensor. Give it to a checkpoint_io.Checkpoint."
         )
     for spec in specs:

@@ -17,7 +17,6 @@ from checkpoint_io.tf.variables import devices, tensors
 from checkpoint_io.tf.variables.mesh_variable import MeshVariable
 from checkpoint_io.tf.variables.targets import zeros_on
 from sharding_policies import geometry
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.mesh import PartitionSpec, Sharding
 from sharding_policies.selectors import Selector, warn_unmatched
@@ -57,9 +56,7 @@ class _Blocks:
         with tf.device(device):
             variable = tf.Variable(self.value(box, device), **self.settings)
         if variable.device != device:  # Soft placement moves what a device cannot hold.
-            raise ValueError(
-                f"{device} cannot hold the {self.info.dtype} {printable(self.info.key)}."
-            )
+            raise ValueError(f"{device} cannot hold the {self.info.dtype} {self.info.key!r}.")
         return variable
 
 
@@ -79,7 +76,7 @@ def prepare(info: TensorInfo, placement: Any) -> Callable[[NDArray[Any] | _Maker
     try:
         build = _builder(info, placement)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"Cannot place {printable(info.key)}: {error}") from None
+        raise type(error)(f"Cannot place {info.key!r}: {error}") from None
     return lambda array, trainable: build(_Blocks(info, array, trainable))
 
 

@@ -13,7 +13,6 @@ from checkpoint_io.tf.variables.links import is_accelerator, link_to
 from checkpoint_io.transfer.device_sources import DeviceSource
 from checkpoint_io.transfer.sources import ArraySource, Source, objects
 from sharding_policies import dtypes
-from sharding_policies.errors import printable
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import dashed_axes, parse_spec
 from sharding_policies.tensors import TensorInfo, storable, string_info
@@ -50,10 +49,10 @@ def tensor_source(key: str, spec: str, tensor: Any, device: str, local_task: str
     """A source for a tensor at the place that `spec` gives; None for an empty partition."""
     dtype, held = tensor.dtype.name, internals.shape_of(tensor)
     if dtype not in dtypes.BY_NAME:
-        raise TypeError(f"Cannot save {printable(key)}: a checkpoint cannot hold a {dtype}.")
+        raise TypeError(f"Cannot save {key!r}: a checkpoint cannot hold a {dtype}.")
     shape, box = parse_spec(spec) if spec else (held, None)
     if box is not None and box.shape != held:
-        raise ValueError(f"{printable(key)} has shape {held}, which its slice {spec!r} does not.")
+        raise ValueError(f"{key!r} has shape {held}, which its slice {spec!r} does not.")
     where: dict[str, Any] = {"device": device, "task": task_of(device)}
     array = None
     if dtype == "string":

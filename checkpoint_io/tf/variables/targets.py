@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from absl import logging
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.strings import Packed
@@ -19,6 +18,7 @@ from checkpoint_io.tf.private.holdings import Holding
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.device_targets import DeviceVariable, has_buffer, is_on_accelerators
 from checkpoint_io.transfer.targets import Composite, InPlace, Match, Piecewise, Target, Whole
+from sharding_policies import log
 from sharding_policies.geometry import Box
 
 # Below this, one assignment costs less than the ops that lend out a variable's memory.
@@ -224,7 +224,7 @@ def _can_write_in_place() -> bool:
             and not shared.numpy().any()
         )
     if not works:
-        logging.warning("This TensorFlow cannot restore in place; assigning in pieces is slower.")
+        log.warning("This TensorFlow cannot restore in place; assigning in pieces is slower.")
     return bool(works)
 
 

@@ -54,11 +54,11 @@ def test_nothing_at_all(prefix):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"a": object()}, "Cannot save a.*pickled"),
-        ({"a": {1, 2}}, "Cannot save a.*set"),
-        ({"a": np.array(["2020"], "M8[Y]")}, "Cannot save a.*dtype"),
+        ({"a": object()}, "Cannot save 'a'.*pickled"),
+        ({"a": {1, 2}}, "Cannot save 'a'.*set"),
+        ({"a": np.array(["2020"], "M8[Y]")}, "Cannot save 'a'.*dtype"),
         ({"a": np.ma.masked_all(2)}, "mask"),
-        ({"a": [1, print]}, "Cannot save a/1"),
+        ({"a": [1, print]}, "Cannot save 'a/1'"),
         ({"a": tf.ragged.constant([[1], []])}, "RaggedTensor"),
         ({"": 1}, "empty key"),
         ({"\0a": 1}, "zero byte"),

@@ -35,7 +35,7 @@ def test_two_processes_save_and_any_number_restore(tmp_path):
         assert (found["steps"], found["fell_back"], found["mirrored"]) == ([2, 3], True, True)
         assert {True, False} == set(found["reused"])
         assert "disagree on the plan: the variables, dtypes or shapes" in found["other_tree"]
-        assert "Cannot save note" in found["bad_leaf"]
+        assert "Cannot save 'note'" in found["bad_leaf"]
         assert "No space left" in found["full"]
         assert "JAX process 1 has been silent for 3 s" in found["stall"]
     assert "JAX process 1 failed" in both[0]["full"]
@@ -43,7 +43,7 @@ def test_two_processes_save_and_any_number_restore(tmp_path):
     for found in four:
         assert (found["equal"], found["read"]) == (True, pytest.approx(2.25 * size, 0.01))
         assert found["some_equal"]
-        assert "Cannot save lone: only one other process" in found["lone"]
+        assert "Cannot save 'lone': only one other process" in found["lone"]
 
     # None of the failed saves has touched the first one, which holds each replica once.
     assert not any(name.startswith(".") for name in os.listdir(tmp_path / "main"))

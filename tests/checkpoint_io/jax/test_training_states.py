@@ -82,7 +82,7 @@ def test_abstract_and_donated_trees_as_like(prefix):
     train(donated)
     assert contents(cio.load(prefix, abstract)) == expected == contents(cio.load(prefix, donated))
     assert "opt_state/0/mu/params/kernel" in stock_load(prefix)
-    with pytest.raises(ValueError, match="Cannot save step: it was deleted, or donated"):
+    with pytest.raises(ValueError, match="Cannot save 'step': it was deleted, or donated"):
         cio.save(prefix, donated)
 
 

@@ -176,7 +176,7 @@ def test_the_assertions_of_a_status(tmp_path):
     status = cio.Checkpoint(make(1)).read(path).assert_existing_objects_matched()
     with pytest.raises(AssertionError, match="saved extra"):
         status.assert_consumed()
-    with pytest.raises(AssertionError, match="no values for other"):
+    with pytest.raises(AssertionError, match="no values for 'other"):
         cio.Checkpoint(model, other=extra).read(path).assert_existing_objects_matched()
     with pytest.raises(AssertionError, match="Nothing in the checkpoint"):
         cio.Checkpoint(other=model).read(path).assert_nontrivial_match()

@@ -99,11 +99,11 @@ def test_either_class_takes_the_objects_of_either_framework(prefix):
                 variable.assign(2.0)
                 manager.restore_or_initialize()
                 assert variable.numpy() == 1
-            with pytest.raises(ValueError, match="cannot reach the state in v/1"):
+            with pytest.raises(ValueError, match="cannot reach the state in 'v/1'"):
                 Checkpoint(v=[keras.Variable(1.0), tf.Variable(1.0)])
         module = tf.Module()
         module.dense = keras.layers.Dense(1)
-        with pytest.raises(ValueError, match="cannot reach the state in module/dense"):
+        with pytest.raises(ValueError, match="cannot reach the state in 'module/dense'"):
             cio.Checkpoint(module=module).write(sys.argv[1])
     """
     run_python(script, prefix, env={"KERAS_BACKEND": "jax"})
@@ -130,7 +130,7 @@ def test_another_backend_is_refused(prefix):
 
 def test_on_tensorflow_too_what_the_graph_cannot_reach_is_refused(prefix):
     metric = keras.metrics.Mean()
-    with pytest.raises(ValueError, match=r"state in m/0\. .*list\(metric\.variables\)"):
+    with pytest.raises(ValueError, match=r"state in 'm/0'\. .*list\(metric\.variables\)"):
         cio.Checkpoint(m=[metric]).write(prefix)
     metric.update_state(np.float32(3))
     cio.Checkpoint(m=list(metric.variables)).write(prefix)

@@ -174,7 +174,7 @@ def test_placement_by_pattern_and_slice_info(prefix):
 )
 def test_bad_placements(placement, message, prefix):
     cio.save(prefix, {"w": np.ones(3, "f")})
-    with pytest.raises((TypeError, ValueError), match=f"Cannot place w: .*{message}"):
+    with pytest.raises((TypeError, ValueError), match=f"Cannot place 'w': .*{message}"):
         cio.load_variables(prefix, placement)
 
 
