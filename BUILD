@@ -27,7 +27,7 @@ py_binary(
     py_test(
         name = name + "_test",
         size = "medium",
-        srcs = glob(["tests/**/*.py"]),
+        srcs = glob(["harness/*.py", "tests/**/*.py"]),
         args = [path],
         data = glob(["tests/**/format*/*"]) + ["pyproject.toml"],
         legacy_create_init = False,

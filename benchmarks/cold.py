@@ -18,7 +18,7 @@ from benchmarks import page_cache, workloads
 from checkpoint_io.bundle import checksums
 from checkpoint_io.runtime.parallel import Scratch, run_jobs
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.measuring import in_fresh_process
+from harness.measuring import in_fresh_process
 
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Trials of each way.")
 FOLDER = flags.DEFINE_string("folder", None, "A folder on the disk to measure.")

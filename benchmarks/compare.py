@@ -19,7 +19,7 @@ from absl import app, flags, logging
 from benchmarks import chart, page_cache
 from benchmarks.contenders import CONTENDERS, HOLD_STRINGS, IN_BACKGROUND
 from benchmarks.workloads import WORKLOADS
-from tests.measuring import in_fresh_process, measure
+from harness.measuring import in_fresh_process, measure
 
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Trials of each contender.")
 CHOSEN = flags.DEFINE_list("workloads", list(WORKLOADS), "Which workloads to run.")

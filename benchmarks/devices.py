@@ -15,7 +15,7 @@ from absl import app, flags
 
 import checkpoint_io as cio
 from benchmarks import page_cache
-from tests.measuring import in_fresh_process, measure
+from harness.measuring import in_fresh_process, measure
 
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Trials of each contender.")
 FOLDER = flags.DEFINE_string("folder", None, "A folder on the disk to measure.")

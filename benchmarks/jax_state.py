@@ -18,7 +18,7 @@ from absl import app, flags, logging
 
 import checkpoint_io as cio
 from benchmarks import page_cache
-from tests.measuring import in_fresh_process, measure
+from harness.measuring import in_fresh_process, measure
 
 WIDTH, VOCABULARY = 768, 50_304
 

@@ -18,7 +18,7 @@ import numpy as np
 from absl import app, flags, logging
 
 import checkpoint_io as cio
-from tests.measuring import in_fresh_process, measure
+from harness.measuring import in_fresh_process, measure
 
 WIDTH, VOCABULARY = 768, 50_304
 OURS, ORBAX = "ShardedCheckpoint", "OrbaxCheckpoint"

@@ -19,7 +19,7 @@ from absl import app, flags
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests import loopback
+from harness import loopback
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 _ELEMENTS = 1 << 18

@@ -13,8 +13,8 @@ from absl import app, flags
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests import loopback
-from tests.measuring import measure
+from harness import loopback
+from harness.measuring import measure
 
 MINIO = flags.DEFINE_string("minio", "minio", "The MinIO server program.")
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Trials of each way.")

@@ -13,7 +13,7 @@ import tensorflow as tf
 import sharding_policies as sp
 from benchmarks import page_cache
 from checkpoint_io import Checkpoint, CheckpointOptions
-from tests.measuring import in_fresh_process, measure
+from harness.measuring import in_fresh_process, measure
 
 
 class Rows(sp.ShardingPolicy):

@@ -11,12 +11,14 @@ os.environ["NO_GCE_CHECK"] = "true"
 
 import pytest
 
-import sharding_policies as sp
+pytest.register_assert_rewrite("tests.support")
+
 from checkpoint_io.storage.local.store import LocalStorage
+from tests.support import devices
 
-pytest_plugins = ["tests.servers"]
+pytest_plugins = ["tests.support.commands", "tests.support.servers"]
 
-CPUS = sp.testing.virtual_devices(8)
+devices.split_cpu_on_import()
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +35,7 @@ def prefix(tmp_path):
 
 @pytest.fixture
 def cpus():
-    return CPUS
+    return devices.CPUS
 
 
 @pytest.fixture

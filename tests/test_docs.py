@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, child_env
+from tests.support.processes import ROOT, child_env
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

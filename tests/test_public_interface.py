@@ -7,7 +7,7 @@ import re
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.cli.arguments import build_parser
-from tests.support import ROOT, run_python
+from tests.support.processes import ROOT, run_python
 
 PINNED = pathlib.Path(__file__).with_name("public_interface.txt")
 

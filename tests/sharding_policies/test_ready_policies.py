@@ -9,7 +9,9 @@ import checkpoint_io as cio
 import sharding_policies as sp
 from sharding_policies import geometry
 from sharding_policies.selectors import Selector
-from tests.support import data_files, run_python, save_with
+from tests.support.files import data_files
+from tests.support.processes import run_python
+from tests.support.stock import save_with
 
 P = sp.PartitionSpec
 MESH = sp.Mesh({"x": 2, "y": 2, "z": 2})

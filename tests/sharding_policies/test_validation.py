@@ -5,7 +5,9 @@ import tensorflow as tf
 
 import sharding_policies as sp
 from sharding_policies.validation import lay_out
-from tests.support import VALUE, bits, file_sizes, restore_with, save_with
+from tests.support.arrays import bits
+from tests.support.files import VALUE, file_sizes
+from tests.support.stock import restore_with, save_with
 
 
 class Scripted(sp.ShardingPolicy):

@@ -1,18 +1,10 @@
-"""What the tests of incremental saves share."""
-
-import os
+"""Making and checking incremental saves."""
 
 import numpy as np
 
 import checkpoint_io as cio
-from tests.support import bits, data_files, flip, stock_load
-
-MIB = 1 << 20
-
-
-def noise(shape, dtype="f4", seed=0):
-    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    return np.frombuffer(bytearray(np.random.default_rng(seed).bytes(nbytes)), dtype).reshape(shape)
+from tests.support.arrays import bits, noise
+from tests.support.stock import stock_load
 
 
 def model(rows=3072):
@@ -42,14 +34,3 @@ def assert_holds(prefix, arrays):
     for loaded in (cio.load(prefix), stock_load(prefix)):
         assert loaded.keys() == arrays.keys()
         assert [key for key in arrays if bits(loaded[key]) != bits(arrays[key])] == []
-
-
-def inodes(prefix):
-    return {os.stat(path).st_ino for path in data_files(prefix)}
-
-
-def rot(path, offset):
-    """Flips a bit as a failing disk would, which leaves the file's time alone."""
-    before = os.stat(path)
-    flip(path, offset)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -1,3 +1,5 @@
+"""A manager with a mirror, and a way to stall its copies."""
+
 import contextlib
 import os
 import shutil
@@ -8,8 +10,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 from checkpoint_io.manager.mirror import copying
-from tests.checkpoint_io.manager.test_manager import on_disk
-from tests.support import VALUE
+from tests.support.files import VALUE, on_disk
 
 
 class Places:

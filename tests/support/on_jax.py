@@ -1,6 +1,6 @@
-"""A pytest plugin that runs this folder's tests on Keras's JAX backend:
+"""A pytest plugin that runs tests on Keras's JAX backend:
 
-python -m pytest -p tests.checkpoint_io.keras.on_jax tests/checkpoint_io/keras/test_resume.py
+python -m pytest -p tests.support.on_jax tests/checkpoint_io/fit/test_resume.py
 """
 
 import os

@@ -1,12 +1,29 @@
-"""Runs a module's jobs as real processes, and collects what each prints after FOUND."""
+"""Running code in other processes."""
 
 import contextlib
 import json
+import os
+import pathlib
 import subprocess
 import sys
 import tempfile
+import textwrap
 
-from tests.support import ROOT, child_env
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+def child_env(**extra):
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **extra}
+    env.pop("TF_XLA_FLAGS", None)
+    return env
+
+
+def run_python(code, *args, check=True, env=None):
+    """Runs code in a fresh interpreter."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, env=child_env(**env or {}))
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
 
 
 @contextlib.contextmanager
@@ -29,6 +46,7 @@ def launcher(module, folder):
 
 
 def findings(process, returncode=0):
+    """Waits for a process, and returns the JSON objects that it printed after FOUND, merged."""
     process.wait(240)
     process.log.seek(0)
     output = process.log.read()

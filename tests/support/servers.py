@@ -15,8 +15,8 @@ import time
 
 import pytest
 
-from tests import loopback
-from tests.loopback import free_port
+from harness import loopback
+from harness.loopback import free_port
 
 BUCKET = "checkpoints"
 STORES = ["moto", "gcs", "minio", "azure"]

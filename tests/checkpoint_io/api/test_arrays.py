@@ -7,7 +7,10 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import VALUE, bits, random_array, restore_with, run_python, save_with, stock_load
+from tests.support.arrays import bits, random_array
+from tests.support.files import VALUE
+from tests.support.processes import run_python
+from tests.support.stock import restore_with, save_with, stock_load
 
 
 def test_whatever_numpy_can_view(prefix):

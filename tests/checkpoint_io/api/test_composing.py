@@ -9,8 +9,9 @@ import tf_keras
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.bundle.variants import Variant
-from tests.checkpoint_io.tf.variables.test_layouts import LAYOUTS, make
-from tests.support import DTYPES, bits, random_array, save_with
+from tests.support.arrays import bits, random_array
+from tests.support.layouts import LAYOUTS, make
+from tests.support.stock import DTYPES, save_with
 
 KINDS = {
     **{name: lambda array, name=name: make(name, array) for name in LAYOUTS},

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.checkpoint_io.cli.conftest import run  # noqa: F401
-from tests.support import data_files, flip
+from tests.support.files import data_files, flip
 
 Adam = collections.namedtuple("Adam", "count mean")
 
@@ -146,7 +145,7 @@ def test_bad_arguments(settings, arguments, message, tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_every_command_takes_the_folder(run):  # noqa: F811
+def test_every_command_takes_the_folder(run):
     manager = cio.TreeManager("run", 3, keep_best=1)
     for step in (1, 2, 3):
         manager.save(step, state(step), {"loss": abs(step - 2)})

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import run_python, stock_load
+from tests.support.processes import run_python
+from tests.support.stock import stock_load
 
 Moments = collections.namedtuple("Moments", "count scale")
 Phase = enum.IntEnum("Phase", "WARM STEADY")

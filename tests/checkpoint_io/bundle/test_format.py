@@ -14,7 +14,10 @@ import sharding_policies as sp
 from checkpoint_io.bundle import checksums, protos, table, varints
 from checkpoint_io.bundle.slice_keys import slice_key
 from sharding_policies import limits
-from tests.support import ROOT, bits, data_files, random_array, stock_load, stock_read
+from tests.support.arrays import bits, random_array
+from tests.support.files import data_files
+from tests.support.processes import ROOT
+from tests.support.stock import stock_load, stock_read
 
 PUBLIC = ROOT.parent / "shared" / "checkpoints"
 

@@ -16,17 +16,10 @@ import tf_keras
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import (
-    VALUE,
-    bits,
-    child_env,
-    data_files,
-    file_sizes,
-    flip,
-    random_array,
-    save_with,
-    stock_load,
-)
+from tests.support.arrays import bits, random_array
+from tests.support.files import VALUE, data_files, file_sizes, flip
+from tests.support.processes import child_env
+from tests.support.stock import save_with, stock_load
 
 COMMAND = [sys.executable, "-m", "checkpoint_io"]
 

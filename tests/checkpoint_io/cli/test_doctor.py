@@ -8,7 +8,7 @@ import pytest
 
 from checkpoint_io.cli.doctor import child, command, of_folder
 from checkpoint_io.cli.doctor.checks import Setting
-from tests.support import run_python
+from tests.support.processes import run_python
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import checkpoint_io as cio
-from tests.support import run_python
+from tests.support.processes import run_python
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 

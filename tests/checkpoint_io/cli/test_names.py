@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from tests.support import bits
+from tests.support.arrays import bits
 
 
 def stack(frozen="", names="abc", library=keras, like=None):

@@ -13,7 +13,9 @@ import safetensors
 import safetensors.numpy
 
 import checkpoint_io as cio
-from tests.support import bits, flip, random_array, run_python
+from tests.support.arrays import bits, random_array
+from tests.support.files import flip
+from tests.support.processes import run_python
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +158,7 @@ def test_a_large_dataset_is_streamed(run, layout):
         import h5py
         import checkpoint_io.cli.rewriting
         from checkpoint_io.cli.main import main
-        from tests.measuring import measure
+        from harness.measuring import measure
         flags = ["convert", "large.weights.h5", "out.safetensors", "--memory-budget", "16MiB"]
         print(measure(lambda: main(flags))[1])
     """

@@ -14,7 +14,8 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.cli.main import main
-from tests.support import VALUE, data_files, flip, run_python
+from tests.support.files import VALUE, data_files, flip
+from tests.support.processes import run_python
 
 
 @pytest.fixture
@@ -148,7 +149,7 @@ def test_narrow_floats_are_summed_wide_however_they_are_cut(tmp_path):
 def test_an_average_stays_within_the_budget(prefix):
     script = """
         import sys, numpy as np, checkpoint_io as cio
-        from tests.measuring import measure
+        from harness.measuring import measure
 
         large = {"w": np.ones((1 << 15, 1024), "f")}
         paths = [cio.save(f"{sys.argv[1]}-{n}", large, durable=False) for n in range(2)]

@@ -16,7 +16,7 @@ from checkpoint_io.save.job import SaveJob, run_save
 from checkpoint_io.storage import locate
 from checkpoint_io.transfer.sources import array_source
 from sharding_policies.validation import lay_out
-from tests.checkpoint_io.cluster.board import MemoryBoard
+from tests.support.board import MemoryBoard
 
 ARRAY = np.arange(6000.0)
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 import checkpoint_io as cio
-from tests.checkpoint_io.keras.training import Interrupted, X, Y, make_model
+from tests.support.training import Interrupted, X, Y, make_model
 
 WORDS = np.array(["b a", "c", "d c"], object)
 

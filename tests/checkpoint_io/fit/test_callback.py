@@ -11,8 +11,9 @@ import tf_keras
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.checkpoint_io.keras.training import X, Y, make_model
-from tests.support import bits, data_files
+from tests.support.arrays import bits
+from tests.support.files import data_files
+from tests.support.training import X, Y, make_model
 
 
 def fit(callback, scores=(0, 0, 0), library=keras, model=None, others=()):

@@ -12,12 +12,11 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 from checkpoint_io.options import STOCK_FIELDS
-from tests.checkpoint_io.keras import backend_jobs
-from tests.loopback import free_port
-from tests.processes import findings, launcher
-from tests.support import ROOT, child_env, run_python
+from harness.loopback import free_port
+from tests.checkpoint_io.fit import backend_jobs
+from tests.support.processes import ROOT, child_env, findings, launcher, run_python
 
-FOLDER = "tests/checkpoint_io/keras"
+FOLDER = "tests/checkpoint_io/fit"
 
 
 def on_jax(*arguments):
@@ -38,8 +37,9 @@ def test_with_tensorflow_blocked(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_tests_of_the_tensorflow_backend(tmp_path):
-    modules = [f"{FOLDER}/test_{name}.py" for name in ("resume", "projects", "matching")]
-    pytest_on_jax(tmp_path, "-p", "tests.checkpoint_io.keras.on_jax", "-m", "not slow", *modules)
+    modules = [f"{FOLDER}/test_{name}.py" for name in ("resume", "projects")]
+    modules.append("tests/checkpoint_io/keras/test_matching.py")
+    pytest_on_jax(tmp_path, "-p", "tests.support.on_jax", "-m", "not slow", *modules)
 
 
 @pytest.mark.slow
@@ -70,7 +70,7 @@ def test_two_processes_stop_together_and_resume(tmp_path):
     pytest.importorskip("jax")
     folder, address = tmp_path / "run", f"127.0.0.1:{free_port()}"
     env = {"KERAS_BACKEND": "jax", "JAX_NUM_CPU_DEVICES": "2"}
-    with launcher("tests.checkpoint_io.keras.cluster_job", tmp_path) as launch:
+    with launcher("tests.checkpoint_io.fit.cluster_job", tmp_path) as launch:
         processes = [launch(folder, address, rank, **env) for rank in range(2)]
         for found in map(findings, processes):
             assert found["resumed"][:2] == found["unbroken"][:2]
@@ -81,32 +81,6 @@ def test_two_processes_stop_together_and_resume(tmp_path):
             )
     layers = [keras.Input((4,)), keras.layers.Dense(8, name="body"), keras.layers.Dense(4)]
     assert len(cio.load_weights(keras.Sequential(layers), folder).report.loaded) == 4
-
-
-@pytest.mark.slow
-def test_either_class_takes_the_objects_of_either_framework(prefix):
-    pytest.importorskip("jax")
-    script = """
-        import sys, keras, pytest, checkpoint_io as cio
-        before = cio.Checkpoint, cio.CheckpointManager, cio.CheckpointOptions
-        import tensorflow as tf
-        after = cio.Checkpoint, cio.CheckpointManager, cio.CheckpointOptions
-        assert before[0] is not after[0] and issubclass(after[0], tf.train.Checkpoint)
-        for Checkpoint, Manager, Options in (before, after):
-            for variable in (tf.Variable(1.0), keras.Variable(1.0)):
-                manager = Manager(Checkpoint(v=[variable]), sys.argv[1], 1, options=Options())
-                manager.save()
-                variable.assign(2.0)
-                manager.restore_or_initialize()
-                assert variable.numpy() == 1
-            with pytest.raises(ValueError, match="cannot reach the state in 'v/1'"):
-                Checkpoint(v=[keras.Variable(1.0), tf.Variable(1.0)])
-        module = tf.Module()
-        module.dense = keras.layers.Dense(1)
-        with pytest.raises(ValueError, match="cannot reach the state in 'module/dense'"):
-            cio.Checkpoint(module=module).write(sys.argv[1])
-    """
-    run_python(script, prefix, env={"KERAS_BACKEND": "jax"})
 
 
 def test_another_backend_is_refused(prefix):

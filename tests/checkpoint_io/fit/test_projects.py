@@ -14,8 +14,8 @@ import tf_keras
 import checkpoint_io as cio
 from checkpoint_io.fit.blow_ups import Watch
 from checkpoint_io.fit.private import fit_loop
-from tests.checkpoint_io.keras.training import Interrupted
-from tests.support import bits
+from tests.support.arrays import bits
+from tests.support.training import Interrupted
 
 X = np.random.default_rng(0).normal(size=(16, 2)).astype("f")
 ON_JAX = keras.backend.backend() == "jax"

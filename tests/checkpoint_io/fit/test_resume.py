@@ -13,9 +13,10 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from tests.checkpoint_io.keras import training
-from tests.checkpoint_io.keras.training import SCENARIOS, Interrupted, is_refused, train
-from tests.support import ROOT, child_env, data_files, flip
+from tests.support import training
+from tests.support.files import data_files, flip
+from tests.support.processes import ROOT, child_env
+from tests.support.training import SCENARIOS, Interrupted, is_refused, train
 
 # These scenarios run in real processes, and the others in this one.
 KILLS = {"repeated, several steps": "SIGKILL", "xla": "SIGKILL", "arrays": "SIGTERM"}

@@ -10,7 +10,8 @@ import pytest
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.cli.doctor.checks import held_up
-from tests.support import ROOT, bits, child_env, random_array
+from tests.support.arrays import bits, random_array
+from tests.support.processes import ROOT, child_env
 
 jax = pytest.importorskip("jax")
 from checkpoint_io.jax import links  # noqa: E402

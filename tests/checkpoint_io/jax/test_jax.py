@@ -7,7 +7,10 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.support import bits, file_sizes, random_array, run_python, stock_read
+from tests.support.arrays import bits, random_array
+from tests.support.files import file_sizes
+from tests.support.processes import run_python
+from tests.support.stock import stock_read
 
 jax = pytest.importorskip("jax")
 P, Like = jax.sharding.PartitionSpec, jax.ShapeDtypeStruct

@@ -7,9 +7,11 @@ import pytest
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.loopback import free_port
-from tests.processes import findings, launcher
-from tests.support import bits, file_sizes, stock_load
+from harness.loopback import free_port
+from tests.support.arrays import bits
+from tests.support.files import file_sizes
+from tests.support.processes import findings, launcher
+from tests.support.stock import stock_load
 
 jax = pytest.importorskip("jax")
 jobs = pytest.importorskip("tests.checkpoint_io.jax.process_jobs")

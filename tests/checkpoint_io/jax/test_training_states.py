@@ -9,7 +9,9 @@ import pytest
 
 import checkpoint_io as cio
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.support import bits, run_python, stock_load
+from tests.support.arrays import bits
+from tests.support.processes import run_python
+from tests.support.stock import stock_load
 
 jax = pytest.importorskip("jax")
 flax = pytest.importorskip("flax")

@@ -5,7 +5,7 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from tests.support import bits
+from tests.support.arrays import bits
 
 RNG = np.random.default_rng(0)
 IMAGES, TOKENS = RNG.normal(size=(4, 8, 8, 2)).astype("f"), RNG.integers(0, 20, (4, 5))

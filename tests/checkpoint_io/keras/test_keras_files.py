@@ -10,8 +10,9 @@ import checkpoint_io as cio
 from checkpoint_io.formats.keras_files import is_keras_file
 from checkpoint_io.keras.weights import assigning
 from checkpoint_io.keras.weights.from_h5 import load_keras_file
-from tests.checkpoint_io.keras.test_edited_models import has_names
-from tests.support import bits, flip
+from tests.support.arrays import bits
+from tests.support.edited_models import has_names
+from tests.support.files import flip
 
 L = keras.layers
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("f")

@@ -8,7 +8,7 @@ import tf_keras
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.checkpoint_io.keras.test_edited_models import X, both, by_callback, by_checkpoint, values
+from tests.support.edited_models import X, both, by_callback, by_checkpoint, values
 
 
 def stack(k, names, last=4):

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from tests.checkpoint_io.keras.test_edited_models import both
+from tests.support.edited_models import both
 
 
 def dense(k, name=None):

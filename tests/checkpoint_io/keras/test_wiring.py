@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import checkpoint_io as cio
-from tests.checkpoint_io.keras.test_edited_models import both
+from tests.support.edited_models import both
 
 
 def tangled(k, keywords, has_dropout=False):

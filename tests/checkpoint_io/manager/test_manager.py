@@ -12,7 +12,7 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.storage.local.files import LocalFile
-from tests.support import VALUE, data_files, flip
+from tests.support.files import VALUE, data_files, flip, on_disk
 
 
 def manager_of(folder, max_to_keep=3, kind=cio.CheckpointManager, **settings):
@@ -24,13 +24,6 @@ def save(manager, *values, losses=()):
         manager.checkpoint.v.assign(value)
         manager.save(**({} if loss is None else {"metrics": {"loss": loss}}))
     manager.sync()
-
-
-def on_disk(folder):
-    """The numbers of the checkpoints that have any file."""
-    return sorted(
-        {int(name.split(".")[0][5:]) for name in os.listdir(folder) if name[:5] == "ckpt-"}
-    )
 
 
 def resumed(folder, **settings):

@@ -13,8 +13,8 @@ import checkpoint_io as cio
 from checkpoint_io.bundle import state_file
 from checkpoint_io.storage.local.commit import LocalTransaction
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.checkpoint_io.manager.test_manager import on_disk
-from tests.servers import STORES, open_store
+from tests.support.files import on_disk
+from tests.support.servers import STORES, open_store
 
 MOMENTS = ["before the read", "before the write", "after the write"]
 

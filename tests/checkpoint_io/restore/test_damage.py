@@ -8,7 +8,8 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import VALUE, data_files, flip, save_with
+from tests.support.files import VALUE, data_files, flip
+from tests.support.stock import save_with
 
 
 def variables(value, columns=512):

@@ -14,7 +14,9 @@ from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import locate
 from checkpoint_io.transfer.targets import Request
 from sharding_policies import dtypes
-from tests.support import VALUE, bits, data_files, flip, random_array, save_with, stock_read
+from tests.support.arrays import bits, random_array
+from tests.support.files import VALUE, data_files, flip
+from tests.support.stock import save_with, stock_read
 
 MIB = 1 << 20
 

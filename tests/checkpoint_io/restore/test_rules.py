@@ -8,7 +8,8 @@ import tf_keras
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import VALUE, bits
+from tests.support.arrays import bits
+from tests.support.files import VALUE
 
 Rules = cio.RestoreRules
 

@@ -13,7 +13,10 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.support import VALUE, bits, run_python, stock_load
+from tests.support.arrays import bits
+from tests.support.files import VALUE
+from tests.support.processes import run_python
+from tests.support.stock import stock_load
 
 ASYNC = cio.CheckpointOptions(enable_async=True)
 

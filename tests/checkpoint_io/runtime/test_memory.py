@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from tests.support import run_python
+from tests.support.processes import run_python
 
 SCRIPT = """
     import json, sys
     import numpy as np, tensorflow as tf
     import sharding_policies as sp
-    from tests.measuring import measure
+    from harness.measuring import measure
     from checkpoint_io import Checkpoint, CheckpointOptions, RestoreRules, reshard
 
     cpus, prefix = sp.testing.virtual_devices(2), sys.argv[1]
@@ -48,7 +48,7 @@ def test_tensors_far_above_the_budget_stay_within_it(prefix):
 def test_short_strings_reuse_the_memory_of_the_old_ones(mib, prefix):
     script = """
         import sys, tensorflow as tf
-        from tests.measuring import measure
+        from harness.measuring import measure
         from checkpoint_io import Checkpoint, CheckpointOptions
 
         numbers = tf.strings.as_string(tf.range(2_000_000), width=11)
@@ -67,7 +67,7 @@ def test_tools_hold_no_huge_element_and_only_a_budget_of_columns(prefix):
         import contextlib, io, json, sys
         import numpy as np
         import checkpoint_io as cio, sharding_policies as sp
-        from tests.measuring import measure
+        from harness.measuring import measure
         from checkpoint_io.bundle.variants import Variant
         from checkpoint_io.cli.main import main
 

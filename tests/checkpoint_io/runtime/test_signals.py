@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, child_env, run_python
+from tests.support.processes import ROOT, child_env, run_python
 
 PRELUDE = """
         import faulthandler, fcntl, itertools, os, random, signal, sys, threading, time

@@ -10,8 +10,10 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.checkpoint_io.save.support import MIB, assert_holds, noise, plan_of, save
-from tests.support import VALUE, bits, file_sizes, stock_load
+from tests.support.arrays import MIB, bits, noise
+from tests.support.files import VALUE, file_sizes
+from tests.support.incremental import assert_holds, plan_of, save
+from tests.support.stock import stock_load
 
 POLICIES = [
     sp.ShardByTaskPolicy(),

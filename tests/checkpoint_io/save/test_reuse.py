@@ -24,29 +24,14 @@ from checkpoint_io.save.reuse import comparing
 from checkpoint_io.storage import locate
 from checkpoint_io.storage.objects import s3
 from checkpoint_io.transfer.sources import array_source
+from harness import loopback
 from sharding_policies.validation import lay_out
-from tests import loopback
-from tests.checkpoint_io.cluster.board import MemoryBoard
-from tests.checkpoint_io.save.support import (
-    MIB,
-    assert_holds,
-    inodes,
-    model,
-    noise,
-    plan_of,
-    reused,
-    save,
-)
-from tests.support import (
-    DTYPES,
-    VALUE,
-    bits,
-    data_files,
-    file_sizes,
-    random_array,
-    run_python,
-    stock_read,
-)
+from tests.support.arrays import MIB, bits, noise, random_array
+from tests.support.board import MemoryBoard
+from tests.support.files import VALUE, data_files, file_sizes, inodes
+from tests.support.incremental import assert_holds, model, plan_of, reused, save
+from tests.support.processes import run_python
+from tests.support.stock import DTYPES, stock_read
 
 
 @pytest.mark.parametrize("first", [save, cio.save], ids=["incremental", "full"])
@@ -367,7 +352,7 @@ def test_what_this_release_stored_is_read_and_reused(tmp_path):
 def test_the_memory_bound(prefix):
     script = """
         import json, sys, numpy as np, checkpoint_io as cio
-        from tests.measuring import measure
+        from harness.measuring import measure
 
         arrays, prefix = {"w": np.ones((1 << 16, 1024), "f").T}, sys.argv[1]
         cio.save(prefix, arrays, durable=False)

@@ -15,18 +15,12 @@ import sharding_policies as sp
 from checkpoint_io.save.reuse.auditing import ROUND
 from checkpoint_io.storage import damage_notes, locate
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.checkpoint_io.save.support import (
-    MIB,
-    assert_holds,
-    inodes,
-    model,
-    noise,
-    reused,
-    rot,
-    save,
-)
-from tests.checkpoint_io.storage.local.test_commit import Tripwire
-from tests.support import ROOT, VALUE, bits, child_env, data_files, flip, run_python, stock_load
+from tests.support.arrays import MIB, bits, noise
+from tests.support.commits import Tripwire
+from tests.support.files import VALUE, data_files, flip, inodes, rot
+from tests.support.incremental import assert_holds, model, reused, save
+from tests.support.processes import ROOT, child_env, run_python
+from tests.support.stock import stock_load
 
 
 def test_every_block_is_checked_once_in_a_round(prefix, monkeypatch):

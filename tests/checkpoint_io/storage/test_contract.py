@@ -12,43 +12,16 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.storage import locate
-from tests.servers import MOUNTS, STORES, open_store
-from tests.support import bits, random_array, run_python, stock_load
+from tests.support.arrays import bits, random_array
+from tests.support.processes import run_python
+from tests.support.servers import MOUNTS, STORES, open_store
+from tests.support.stock import stock_load
+from tests.support.stores import leftovers, names, save, value_at
 
 
 @pytest.fixture(params=["local", *MOUNTS, *STORES])
 def store(request):
     return open_store(request, request.param)
-
-
-def names(store):
-    return sorted(locate(store.folder, store.options).storage.names(store.folder))
-
-
-def leftovers(store):
-    """Hidden files, and uploads that are neither finished nor aborted."""
-    found = [name for name in names(store) if name.startswith(".")]
-    if not store.is_local:
-        storage = locate(store.folder, store.options).storage
-        bucket, key = storage._bucket, storage._key(store.folder)
-        found += bucket.listing(f"{key}/.shardwright/", *([None] if store.kind == "gcs" else []))
-        if store.kind == "azure":
-            found += set(bucket.listing(f"{key}/", ["uncommittedblobs"])) - {
-                *bucket.listing(f"{key}/")
-            }
-        for count in (1, 2, 3, 4) if store.kind in ("moto", "minio") else ():
-            found += bucket._uploads(f"{key}/ckpt.data-00000-of-{count:05d}")
-    return found
-
-
-def save(store, value, size=10, name="ckpt", **settings):
-    arrays = {"a": np.full(size, value, "i4")}
-    return cio.save(f"{store.folder}/{name}", arrays, storage_options=store.options, **settings)
-
-
-def value_at(store):
-    (value,) = np.unique(cio.load(f"{store.folder}/ckpt", storage_options=store.options)["a"])
-    return value
 
 
 def test_files(store):

@@ -18,10 +18,11 @@ from checkpoint_io.storage import locate
 from checkpoint_io.storage.objects import azure_accounts
 from checkpoint_io.tf import gfile_folders
 from checkpoint_io.tf.gfile_folders import needs_gfile
-from tests import loopback
-from tests.checkpoint_io.storage.test_contract import save, value_at
-from tests.servers import BUCKET, open_store
-from tests.support import bits, run_python
+from harness import loopback
+from tests.support.arrays import bits
+from tests.support.processes import run_python
+from tests.support.servers import BUCKET, open_store
+from tests.support.stores import save, value_at
 
 ARRAYS = {"a": np.arange(3000.0), "b": np.arange(7)}
 

@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from tensorflow.python.saved_model import registration
 
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import targets
-from tests.support import VALUE, bits, data_files, file_sizes, restore_with, save_with, stock_load
+from tests.support.arrays import bits
+from tests.support.files import VALUE, data_files, file_sizes
+from tests.support.registered_saver import Stack
+from tests.support.stock import restore_with, save_with, stock_load
 
 ShardedVariable = tf.__internal__.distribute.ShardedVariable
 SMALL = sp.MaxShardSizePolicy(300)
@@ -33,34 +35,6 @@ class Note(tf.train.experimental.PythonState):
 
     def deserialize(self, string_value):
         self.text = string_value.decode()
-
-
-class Stack(tf.__internal__.tracking.AutoTrackable):
-    def __init__(self, values):
-        self.values = tf.constant(values)
-
-
-def save_stacks(trackables, file_prefix):
-    names, tensors = list(trackables), [stack.values for stack in trackables.values()]
-    tf.raw_ops.SaveV2(
-        prefix=file_prefix, tensor_names=names, shape_and_slices=[""] * len(names), tensors=tensors
-    )
-    return file_prefix
-
-
-def restore_stacks(trackables, merged_prefix):
-    for name, stack in trackables.items():
-        (stack.values,) = tf.raw_ops.RestoreV2(
-            prefix=merged_prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[tf.float32]
-        )
-
-
-registration.register_checkpoint_saver(
-    name="stacks",
-    predicate=lambda obj: isinstance(obj, Stack),
-    save_fn=save_stacks,
-    restore_fn=restore_stacks,
-)
 
 
 def trained(library, optimizer=None, seed=0):

@@ -7,7 +7,9 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from sharding_policies import dtypes
-from tests.support import DTYPES, VALUE, bits, random_array, restore_with, save_with, stock_read
+from tests.support.arrays import bits, random_array
+from tests.support.files import VALUE
+from tests.support.stock import DTYPES, restore_with, save_with, stock_read
 
 
 class Bag(tf.__internal__.tracking.Trackable):

@@ -8,7 +8,9 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import VALUE, bits, file_sizes, restore_with, save_with, stock_load
+from tests.support.arrays import bits
+from tests.support.files import VALUE, file_sizes
+from tests.support.stock import restore_with, save_with, stock_load
 
 stock = tf.train.experimental
 

@@ -9,7 +9,9 @@ from tensorflow.experimental import dtensor
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import VALUE, bits, file_sizes, random_array, restore_with, save_with, stock_load
+from tests.support.arrays import bits, random_array
+from tests.support.files import VALUE, file_sizes
+from tests.support.stock import restore_with, save_with, stock_load
 
 ShardedVariable = tf.__internal__.distribute.ShardedVariable
 pytestmark = pytest.mark.parametrize("saver", ["stock", "ours"])

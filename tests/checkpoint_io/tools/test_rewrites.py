@@ -13,7 +13,9 @@ from checkpoint_io.bundle.variants import Variant
 from checkpoint_io.cli.main import main
 from checkpoint_io.formats import bands
 from checkpoint_io.save import writer
-from tests.support import bits, data_files, flip, random_array, stock_read
+from tests.support.arrays import bits, random_array
+from tests.support.files import data_files, flip
+from tests.support.stock import stock_read
 
 MIB = 1 << 20
 P = sp.PartitionSpec

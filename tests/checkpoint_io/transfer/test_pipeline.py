@@ -21,7 +21,9 @@ from checkpoint_io.transfer.targets import Match, OnDevice
 from sharding_policies import geometry
 from sharding_policies.geometry import Box
 from sharding_policies.validation import lay_out
-from tests.support import bits, data_files, flip, random_array, stock_load
+from tests.support.arrays import bits, random_array
+from tests.support.files import data_files, flip
+from tests.support.stock import stock_load
 
 MIB = 1 << 20
 

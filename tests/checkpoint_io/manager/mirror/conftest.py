@@ -1,7 +1,7 @@
 import pytest
 
 from checkpoint_io.manager.mirror import courier
-from tests.checkpoint_io.manager.mirror.support import Places
+from tests.support.mirror import Places
 
 
 @pytest.fixture

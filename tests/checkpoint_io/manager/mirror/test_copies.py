@@ -12,9 +12,11 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.manager.mirror import sending
-from tests.checkpoint_io.manager.mirror.support import save, stalled, stock_value
-from tests.checkpoint_io.save.support import MIB, inodes, noise, reused, rot
-from tests.support import DTYPES, VALUE, bits, data_files, flip, random_array, stock_load
+from tests.support.arrays import MIB, bits, noise, random_array
+from tests.support.files import VALUE, data_files, flip, inodes, rot
+from tests.support.incremental import reused
+from tests.support.mirror import save, stalled, stock_value
+from tests.support.stock import DTYPES, stock_load
 
 
 @pytest.fixture

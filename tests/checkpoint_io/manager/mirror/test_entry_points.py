@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import checkpoint_io as cio
-from tests.checkpoint_io.keras.training import X, Y
-from tests.checkpoint_io.manager.mirror.support import stalled
-from tests.checkpoint_io.manager.test_manager import on_disk
-from tests.support import data_files, flip
+from tests.support.files import data_files, flip, on_disk
+from tests.support.mirror import stalled
+from tests.support.training import X, Y
 
 
 def trees(places, *steps):

@@ -10,9 +10,8 @@ import pytest
 import tensorflow as tf
 
 import checkpoint_io as cio
-from tests.checkpoint_io.manager.mirror.support import save, stalled, stock_value, value
-from tests.checkpoint_io.manager.test_manager import on_disk
-from tests.support import data_files, flip
+from tests.support.files import data_files, flip, on_disk
+from tests.support.mirror import save, stalled, stock_value, value
 
 
 def test_the_mirror_is_an_ordinary_managers_folder(places):

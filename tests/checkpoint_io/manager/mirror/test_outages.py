@@ -13,10 +13,9 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 from checkpoint_io.manager.mirror import copying, courier, giving_way, place
-from tests import loopback
-from tests.checkpoint_io.manager.mirror.support import save, stalled, stock_value, value
-from tests.checkpoint_io.manager.test_manager import on_disk
-from tests.support import data_files, flip
+from harness import loopback
+from tests.support.files import data_files, flip, on_disk
+from tests.support.mirror import save, stalled, stock_value, value
 
 
 def eventually(condition):

@@ -21,10 +21,10 @@ from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save.job import run_save
 from checkpoint_io.storage import locate
 from checkpoint_io.trees.state import TreeSaver
-from tests.checkpoint_io.cluster.board import MemoryBoard
-from tests.checkpoint_io.manager.test_manager import on_disk
-from tests.servers import open_store
-from tests.support import run_python
+from tests.support.board import MemoryBoard
+from tests.support.files import on_disk
+from tests.support.processes import run_python
+from tests.support.servers import open_store
 
 PRELUDE = """
 import atexit, json, os, sys, threading, time
@@ -106,7 +106,7 @@ def test_a_child_that_is_forked_during_a_copy_saves_and_exits(places):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_copy_stays_within_the_memory_bound(places, moto_store):
     code = """
-        from tests.measuring import measure
+        from harness.measuring import measure
 
         manager, tree = manager_of(memory_budget="32MiB"), {"w": np.ones(40 << 20, "f4")}
         manager.save(0, {"w": 0})

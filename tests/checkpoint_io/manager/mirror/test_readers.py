@@ -9,7 +9,7 @@ import pytest
 
 import checkpoint_io as cio
 from checkpoint_io.cli.main import main
-from tests.checkpoint_io.manager.mirror.support import stalled
+from tests.support.mirror import stalled
 
 LOSSES = [0.5, 0.1, 0.6, 0.7, 0.4, 0.8, 0.9]
 

@@ -11,8 +11,8 @@ import pytest
 
 import checkpoint_io as cio
 from checkpoint_io.storage.local import locks
-from tests.checkpoint_io.storage.local.test_commit import save, version_at
-from tests.servers import MOUNTS, open_store
+from tests.support.commits import save, version_at
+from tests.support.servers import MOUNTS, open_store
 
 
 @pytest.fixture(params=["disk", *MOUNTS])

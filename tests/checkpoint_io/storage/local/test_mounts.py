@@ -19,9 +19,11 @@ import sharding_policies as sp
 from checkpoint_io.storage import leases
 from checkpoint_io.storage.local import files, mounts, ordering, owners, workspace
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.checkpoint_io.storage.local.test_commit import save, usual_names, version_at
-from tests.servers import MOUNTS, open_store, rclone_mount
-from tests.support import bits, random_array, run_python, stock_load
+from tests.support.arrays import bits, random_array
+from tests.support.commits import save, usual_names, version_at
+from tests.support.processes import run_python
+from tests.support.servers import MOUNTS, open_store, rclone_mount
+from tests.support.stock import stock_load
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -11,7 +11,8 @@ import checkpoint_io as cio
 from checkpoint_io.restore import bypassing
 from checkpoint_io.storage.local import page_cache
 from checkpoint_io.storage.local.store import LocalStorage
-from tests.support import bits, data_files, flip
+from tests.support.arrays import bits
+from tests.support.files import data_files, flip
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's page cache")
 MIB = 1 << 20

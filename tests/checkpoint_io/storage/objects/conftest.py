@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from checkpoint_io.storage.objects import azure, s3_dialects
-from tests.loopback import Proxy
+from harness.loopback import Proxy
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.storage import locate
 from checkpoint_io.storage.objects import buckets
-from tests.checkpoint_io.storage.test_contract import leftovers, names, save, value_at
+from tests.support.stores import leftovers, names, save, value_at
 
 CONDITIONS = ("If-Match", "If-None-Match")
 PARTS = 9 << 18  # So many values take two parts.

@@ -13,9 +13,9 @@ from checkpoint_io.bundle import state_file
 from checkpoint_io.storage import leases, locate
 from checkpoint_io.storage.objects import claims
 from checkpoint_io.storage.objects import store as objects
-from tests.checkpoint_io.storage.test_contract import leftovers, names, save, value_at
-from tests.loopback import Proxy
-from tests.servers import open_store
+from harness.loopback import Proxy
+from tests.support.servers import open_store
+from tests.support.stores import leftovers, names, save, value_at
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 

@@ -12,10 +12,11 @@ import sharding_policies as sp
 from checkpoint_io.storage import locate
 from checkpoint_io.storage.objects import claims, gcs
 from checkpoint_io.storage.objects import store as objects
-from tests.checkpoint_io.storage.test_contract import leftovers, names, save, value_at
-from tests.loopback import Proxy
-from tests.servers import BUCKET, open_store
-from tests.support import bits, random_array, run_python
+from harness.loopback import Proxy
+from tests.support.arrays import bits, random_array
+from tests.support.processes import run_python
+from tests.support.servers import BUCKET, open_store
+from tests.support.stores import leftovers, names, save, value_at
 
 
 def data_bytes(proxy):

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.checkpoint_io.storage.test_contract import names
-from tests.checkpoint_io.tf.test_checkpoint import Stack
+from tests.support.registered_saver import Stack
+from tests.support.stores import names
 
 
 def test_one_that_writes_no_file(moto_store):

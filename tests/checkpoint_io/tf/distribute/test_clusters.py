@@ -8,10 +8,11 @@ import pytest
 import tensorflow as tf
 
 import checkpoint_io as cio
+from harness.loopback import free_port
 from tests.checkpoint_io.tf.distribute.cluster_jobs import BIG
-from tests.loopback import free_port
-from tests.processes import findings, launcher
-from tests.support import VALUE, data_files, file_sizes, stock_load
+from tests.support.files import VALUE, data_files, file_sizes
+from tests.support.processes import findings, launcher
+from tests.support.stock import stock_load
 
 
 @pytest.fixture

@@ -11,7 +11,10 @@ from checkpoint_io.cli.doctor.checks import held_up
 from checkpoint_io.tf.private import accelerators, internals
 from checkpoint_io.tf.variables import cutting, links
 from checkpoint_io.transfer.links import random_bits
-from tests.support import VALUE, bits, random_array, run_python, stock_read
+from tests.support.arrays import bits, random_array
+from tests.support.files import VALUE
+from tests.support.processes import run_python
+from tests.support.stock import stock_read
 
 XLA = "/device:XLA_CPU:0"
 TIGHT = cio.CheckpointOptions(memory_budget="1MiB", durable=False)
@@ -36,7 +39,7 @@ def round_trip(array, prefix):
 @pytest.mark.slow
 def test_compiles_and_memory_do_not_grow_with_size(prefix):
     script = f"""{WITH_XLA}
-        from tests.measuring import measure
+        from harness.measuring import measure
 
         def cost(action):
             count = lambda: len(glob.glob(f"{{sys.argv[1]}}-hlo/*before_optimizations.txt"))

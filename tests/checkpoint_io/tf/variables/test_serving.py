@@ -9,7 +9,8 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from tests.support import bits, random_array, run_python
+from tests.support.arrays import bits, random_array
+from tests.support.processes import run_python
 
 SHAPE = (3072, 1024)
 READS = {
@@ -76,7 +77,7 @@ def test_a_placed_variable_does_not_share_the_array(cpus):
 def test_not_in_place_costs_one_variable(prefix):
     script = """
         import sys, tensorflow as tf
-        from tests.measuring import measure
+        from harness.measuring import measure
         from checkpoint_io import Checkpoint, CheckpointOptions
 
         tables = [tf.Variable(tf.ones([1 << 15, 1024])) for _ in range(4)]

@@ -9,7 +9,8 @@ from tensorflow.python.distribute.tpu_replicated_variable import TPUReplicatedVa
 from tensorflow.python.tpu.tpu_embedding_v3 import TPUEmbeddingShardedVariable
 
 import checkpoint_io as cio
-from tests.support import VALUE, restore_with, stock_load
+from tests.support.files import VALUE
+from tests.support.stock import restore_with, stock_load
 
 NONE = tf.VariableAggregation.NONE
 Plain = type(tf.Variable(0))

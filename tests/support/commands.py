@@ -1,3 +1,5 @@
+"""A fixture that runs the command line in this process."""
+
 import json
 
 import pytest
