@@ -292,7 +292,7 @@ def test_a_stored_position_takes_the_place_of_the_replay(
 
     discarded = []
     for loop in ["loop_jax"] if ON_JAX else ["loop_keras3", "loop_tf_keras"]:
-        monkeypatch.setattr(f"checkpoint_io.keras.private.{loop}.discard", discard)
+        monkeypatch.setattr(f"checkpoint_io.fit.private.{loop}.discard", discard)
     for stop in (4, 2):  # Within an epoch, and then at the end of one.
         with pytest.raises(Interrupted):
             run(saver(tmp_path, save_freq=2, save_iterator=True), crash(library, stop))
