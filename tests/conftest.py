@@ -1,11 +1,11 @@
 import gc
 import os
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["TF_XLA_FLAGS"] = "--tf_xla_enable_xla_devices"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
 
@@ -18,7 +18,40 @@ from tests.support import devices
 
 pytest_plugins = ["tests.support.commands", "tests.support.servers"]
 
-devices.split_cpu_on_import()
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=["tensorflow", "jax"],
+        default="tensorflow",
+        help="Keras's backend. Markers say which tests run on each.",
+    )
+    parser.addoption(
+        "--without-tensorflow", action="store_true", help="Make `import tensorflow` fail."
+    )
+
+
+def pytest_configure(config):
+    os.environ["KERAS_BACKEND"] = config.getoption("backend")
+    if config.getoption("without_tensorflow"):
+        sys.modules["tensorflow"] = None
+    else:
+        devices.split_cpu_on_import()
+
+
+def runs_on(backend, item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if "jax_backend" in markers:
+        return backend == "jax"
+    if "any_backend" in markers and "tensorflow_backend" not in markers:
+        return True
+    return backend == "tensorflow"
+
+
+def pytest_collection_modifyitems(config, items):
+    backend = config.getoption("backend")
+    config.hook.pytest_deselected(items=[item for item in items if not runs_on(backend, item)])
+    items[:] = [item for item in items if runs_on(backend, item)]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,11 @@ import tf_keras
 import checkpoint_io as cio
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype("f")
-both = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "tf_keras"])
+both = pytest.mark.parametrize(
+    "k",
+    [keras, pytest.param(tf_keras, marks=pytest.mark.tensorflow_backend)],
+    ids=["keras3", "tf_keras"],
+)
 
 
 def make(k, kind, names, seed):

@@ -1,4 +1,4 @@
-"""What test_jax_backend.py runs on each of Keras's backends, for the other one to read."""
+"""What test_backends.py runs on each of Keras's backends, for the other one to read."""
 
 import contextlib
 import json

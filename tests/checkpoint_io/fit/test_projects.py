@@ -17,11 +17,14 @@ from checkpoint_io.fit.private import fit_loop
 from tests.support.arrays import bits
 from tests.support.training import Interrupted
 
+pytestmark = pytest.mark.any_backend
+
 X = np.random.default_rng(0).normal(size=(16, 2)).astype("f")
 ON_JAX = keras.backend.backend() == "jax"
 slow = pytest.mark.slow
+SLOW_TF_KERAS = [slow, pytest.mark.tensorflow_backend]
 both = pytest.mark.parametrize(
-    "library", [keras, pytest.param(tf_keras, marks=slow)], ids=lambda each: each.__name__
+    "library", [keras, pytest.param(tf_keras, marks=SLOW_TF_KERAS)], ids=lambda each: each.__name__
 )
 
 
@@ -132,7 +135,8 @@ def test_the_end_of_a_run_with_the_best_weights(library, tmp_path, warnings_logg
 
 
 @pytest.mark.parametrize(
-    ("library", "swaps"), [(keras, False), (keras, True), pytest.param(tf_keras, False, marks=slow)]
+    ("library", "swaps"),
+    [(keras, False), (keras, True), pytest.param(tf_keras, False, marks=SLOW_TF_KERAS)],
 )
 def test_the_end_of_a_run_with_averaged_weights(library, swaps, tmp_path):
     def run(epochs, *callbacks):
@@ -152,6 +156,7 @@ def test_the_end_of_a_run_with_averaged_weights(library, swaps, tmp_path):
 
 @slow
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=lambda each: each.__name__)
+@pytest.mark.tensorflow_backend
 def test_averaged_weights_under_a_strategy(library, tmp_path, cpus):
     def run(epochs, *callbacks):
         with tf.distribute.MirroredStrategy(cpus[:2]).scope():

@@ -18,6 +18,8 @@ from tests.support.files import data_files, flip
 from tests.support.processes import ROOT, child_env
 from tests.support.training import SCENARIOS, Interrupted, is_refused, train
 
+pytestmark = pytest.mark.any_backend
+
 # These scenarios run in real processes, and the others in this one.
 KILLS = {"repeated, several steps": "SIGKILL", "xla": "SIGKILL", "arrays": "SIGTERM"}
 KILLS = {scenario: how for scenario, how in KILLS.items() if not is_refused(keras, scenario)}
@@ -33,7 +35,15 @@ def broken_then_resumed(library, folder, scenario, stop_at, **settings):
     return train(library, folder, scenario, **settings)
 
 
-@pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name not in KILLS])
+def scenario_case(name):
+    compiling, _ = SCENARIOS[name]()
+    marks = [pytest.mark.steps_per_execution] if "steps_per_execution" in compiling else []
+    return pytest.param(name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    "scenario", [scenario_case(name) for name in SCENARIOS if name not in KILLS]
+)
 def test_keras3_ends_on_the_same_bits(scenario, tmp_path):
     if is_refused(keras, scenario):
         with pytest.raises(RuntimeError, match=rf"Keras 3\.7 or later.* is {keras.__version__}"):
@@ -51,6 +61,7 @@ def test_keras3_ends_on_the_same_bits(scenario, tmp_path):
 
 
 @pytest.mark.parametrize("scenario", ["several steps a call", "repeated, several steps"])
+@pytest.mark.steps_per_execution
 def test_several_steps_a_call_are_counted_as_the_optimizer_counts(scenario, tmp_path):
     if is_refused(keras, scenario):
         pytest.skip("It needs Keras 3.7.")
@@ -66,6 +77,7 @@ def test_several_steps_a_call_are_counted_as_the_optimizer_counts(scenario, tmp_
 
 
 @pytest.mark.parametrize("scenario", ["several steps a call", "repeated", "seeded shuffle"])
+@pytest.mark.tensorflow_backend
 def test_tf_keras_ends_on_the_same_bits_without_dropout(scenario, tmp_path):
     *unbroken, calls = train(tf_keras, tmp_path / "unbroken", scenario)
     assert (
@@ -83,7 +95,11 @@ def test_tf_keras_ends_on_the_same_bits_without_dropout(scenario, tmp_path):
                 keras.optimizers.Adam(), dynamic_growth_steps=4
             ),
         ),
-        (tf_keras, lambda: tf_keras.optimizers.legacy.Adam()),
+        pytest.param(
+            tf_keras,
+            lambda: tf_keras.optimizers.legacy.Adam(),
+            marks=pytest.mark.tensorflow_backend,
+        ),
     ],
 )
 def test_other_optimizers(library, optimizer, tmp_path):
@@ -96,6 +112,7 @@ def test_other_optimizers(library, optimizer, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("library", [keras, tf_keras])
+@pytest.mark.tensorflow_backend
 def test_mirrored_strategy(library, tmp_path, cpus):
     with tf.distribute.MirroredStrategy(cpus[:2]).scope():
         unbroken = train(library, tmp_path / "unbroken", "repeated", epochs=2)
@@ -158,14 +175,16 @@ def test_a_finished_run_does_nothing_and_a_damaged_one_goes_back(tmp_path):
     assert cio.verify(tf.train.latest_checkpoint(tmp_path))
 
 
+@pytest.mark.tensorflow_backend
 def test_tf_keras_resumes_after_the_last_batch_of_an_epoch_of_unknown_length(tmp_path):
     _, logs, calls = broken_then_resumed(tf_keras, tmp_path, "unknown length", 10, epochs=2)
     assert calls == 1 + 9  # One call is a dry repeat.
     assert {"loss", "val_loss"} <= logs.keys()
 
 
+@pytest.mark.tensorflow_backend
 def test_a_folder_of_the_first_release_resumes(tmp_path):
-    """It was stopped at step 6 of 12."""
+    """It was stopped at step 6 of 12, and drew TensorFlow's random numbers."""
 
     def train(*callbacks):
         keras.utils.set_random_seed(0)

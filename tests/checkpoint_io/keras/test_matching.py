@@ -10,6 +10,13 @@ import checkpoint_io as cio
 import sharding_policies as sp
 from tests.support.edited_models import X, both, by_callback, by_checkpoint, values
 
+pytestmark = pytest.mark.any_backend
+# Stock TensorFlow cannot save a model on another backend.
+SAVERS = [
+    pytest.param(cio.Checkpoint, id="ours"),
+    pytest.param(tf.train.Checkpoint, id="stock", marks=pytest.mark.tensorflow_backend),
+]
+
 
 def stack(k, names, last=4):
     sizes = [*[4] * (len(names) - 1), last]
@@ -219,6 +226,7 @@ def test_what_dicts_and_lists_hold_is_found_by_key_and_position(prefix, named, c
     np.testing.assert_array_equal(new(X), old(X))
 
 
+@pytest.mark.tensorflow_backend
 def test_layers_that_moved_by_name_must_be_built_first(prefix):
     cio.Checkpoint(model=stack(tf_keras, "ab")).write(prefix)
     new = tf_keras.Sequential([tf_keras.layers.Dense(4, name=name) for name in "ba"])
@@ -241,7 +249,7 @@ OPTIMIZERS = {
         for n in OPTIMIZERS
     ],
 )
-@pytest.mark.parametrize("saver", [cio.Checkpoint, tf.train.Checkpoint], ids=["ours", "stock"])
+@pytest.mark.parametrize("saver", SAVERS)
 def test_every_slot_of_an_optimizer_comes_back(prefix, k, name, saver):
     old, new = (stack(k, [None, None]) for _ in range(2))
     for model in (old, new):
@@ -266,7 +274,7 @@ def chain(k, is_sequential):
 
 @both
 @pytest.mark.parametrize("is_sequential", [True, False])
-@pytest.mark.parametrize("writer", [cio.Checkpoint, tf.train.Checkpoint], ids=["ours", "stock"])
+@pytest.mark.parametrize("writer", SAVERS)
 def test_between_sequential_and_functional_models(prefix, k, is_sequential, writer):
     old = chain(k, is_sequential)
     old.compile("adam", "mse", run_eagerly=True)

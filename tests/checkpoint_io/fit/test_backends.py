@@ -16,8 +16,6 @@ from harness.loopback import free_port
 from tests.checkpoint_io.fit import backend_jobs
 from tests.support.processes import ROOT, child_env, findings, launcher, run_python
 
-FOLDER = "tests/checkpoint_io/fit"
-
 
 def on_jax(*arguments):
     pytest.importorskip("jax")
@@ -27,19 +25,20 @@ def on_jax(*arguments):
 
 
 def pytest_on_jax(folder, *arguments):
-    on_jax("pytest", "-q", "-p", "no:cacheprovider", "--basetemp", folder, *arguments)
+    on_jax(
+        "pytest", "-q", "-p", "no:cacheprovider", "--backend=jax", "--basetemp", folder, *arguments
+    )
 
 
-def test_with_tensorflow_blocked(tmp_path):
-    pytest_on_jax(tmp_path, "--noconftest", f"{FOLDER}/jax_cases.py")
+def test_the_jax_backend_without_tensorflow(tmp_path):
+    pytest_on_jax(tmp_path, "--without-tensorflow", "tests/checkpoint_io/fit/test_on_jax.py")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_tests_of_the_tensorflow_backend(tmp_path):
-    modules = [f"{FOLDER}/test_{name}.py" for name in ("resume", "projects")]
-    modules.append("tests/checkpoint_io/keras/test_matching.py")
-    pytest_on_jax(tmp_path, "-p", "tests.support.on_jax", "-m", "not slow", *modules)
+def test_the_tests_for_any_backend_on_jax(tmp_path):
+    folders = [f"tests/checkpoint_io/{name}" for name in ("fit", "keras", "releases")]
+    pytest_on_jax(tmp_path, "-m", "any_backend and not slow", *folders)
 
 
 @pytest.mark.slow

@@ -1,16 +1,9 @@
-"""Tests of the JAX backend where TensorFlow cannot be imported. test_jax_backend.py runs them."""
-
-# ruff: noqa: E402
+"""Tests of the JAX backend. test_backends.py runs them where TensorFlow cannot be imported."""
 
 import functools
 import os
 import signal
-import sys
 
-sys.modules["tensorflow"] = None
-os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
-
-import jax
 import keras
 import numpy as np
 import pytest
@@ -18,6 +11,9 @@ import pytest
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.restore.reader import BundleReader
+
+jax = pytest.importorskip("jax")
+pytestmark = pytest.mark.jax_backend
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("f")
 Lambda = keras.callbacks.LambdaCallback
