@@ -12,7 +12,7 @@ from sharding_policies.errors import PrintableError
 
 
 class Fault(enum.Enum):
-    """What went wrong, finely enough to raise what stock TensorFlow would raise as well."""
+    """The kind of a failure, which selects the TensorFlow error class to raise with it."""
 
     OTHER = enum.auto()
     MISSING = enum.auto()
@@ -44,7 +44,7 @@ class CorruptCheckpointError(CheckpointError):
 
 
 class MismatchError(CheckpointError):
-    """A checkpoint is intact, but its keys, shapes or dtypes are not the ones asked for."""
+    """A checkpoint is intact, but its keys, shapes or dtypes differ from those requested."""
 
     _fault = Fault.SHAPE
 

@@ -8,7 +8,13 @@ from collections.abc import Sequence
 
 from sharding_policies import dtypes, geometry, limits
 from sharding_policies.base import ShardingPolicy
-from sharding_policies.tensors import Piece, TensorInfo, as_seen, elements_within, piece_bytes
+from sharding_policies.tensors import (
+    Piece,
+    TensorInfo,
+    elements_within,
+    piece_bytes,
+    with_splittable,
+)
 
 # Keeping rows and small tensors whole may move a cut by up to this fraction of a file.
 _TOLERANCE = 200
@@ -17,13 +23,16 @@ _TOLERANCE = 200
 class BalancedPolicy(ShardingPolicy):
     """Makes `num_shards` files for each task, as even as the tensors allow.
 
-    What cannot be cut is spread first, largest to smallest. The other tensors then level the
-    files, to within 1% or one element, and at most `num_shards - 1` of them are cut. There are
+    Tensors that cannot be cut are spread first, largest to smallest. The other tensors then level
+    the files, to within 1% or one element, and at most `num_shards - 1` of them are cut. There are
     fewer files only if there are fewer elements and uncuttable tensors than `num_shards`.
 
     Args:
         num_shards: The number of files for each task.
         stock_compatible: As for `MaxShardSizePolicy`.
+
+    Raises:
+        TypeError, ValueError: If `num_shards` is not a whole number from 1 to 99,998.
     """
 
     num_shards: int
@@ -37,7 +46,7 @@ class BalancedPolicy(ShardingPolicy):
         self.stock_compatible = stock_compatible
 
     def plan(self, tensors: Sequence[TensorInfo]) -> list[list[Piece]]:
-        tensors = as_seen(tensors, self.stock_compatible)
+        tensors = with_splittable(tensors, self.stock_compatible)
         files: list[list[Piece]] = [[] for _ in range(self.num_shards)]
         loads = [(0, 0, number) for number in range(self.num_shards)]
         for tensor in sorted((t for t in tensors if not t.splittable), key=lambda t: -t.nbytes):
@@ -72,7 +81,7 @@ class BalancedPolicy(ShardingPolicy):
 
 
 class _Stream:
-    """The elements of splittable tensors, end to end, coarse types first."""
+    """The elements of all splittable tensors as a single sequence, widest dtypes first."""
 
     def __init__(self, tensors: Sequence[TensorInfo]) -> None:
         self._tensors = collections.deque(
@@ -82,9 +91,9 @@ class _Stream:
         self._elements = sum(tensor.box.size for tensor in tensors)
 
     def take(self, file: list[Piece], nbytes: int | None, slack: int, spare: int) -> int:
-        """Moves about `nbytes` (or all) into `file` and returns how many it moved.
+        """Moves about `nbytes` (None for all) into `file`, and returns the bytes moved.
 
-        It leaves `spare` elements for the files that are still empty.
+        At least `spare` elements are left for the files that are still empty.
         """
         taken = 0
         while self._tensors:
@@ -92,7 +101,8 @@ class _Stream:
             last = tensor.box.size
             if nbytes is not None:
                 last = _cut_point(tensor, first, max(nbytes - taken, 0), slack)
-            last = max(min(last, first + self._elements - spare), first + (not file))
+            last = min(last, first + self._elements - spare)
+            last = max(last, first if file else first + 1)  # An empty file takes an element.
             for box in geometry.runs(tensor.box, first, last):
                 file.append(Piece(tensor.key, box))
                 taken += piece_bytes(tensor, box)
@@ -105,7 +115,7 @@ class _Stream:
 
 
 def _cut_point(tensor: TensorInfo, first: int, nbytes: int, slack: int) -> int:
-    """The roundest row-major position that is `nbytes`, give or take `slack`, past `first`."""
+    """The row-major position `nbytes` past `first`, moved within `slack` to keep rows whole."""
     latest = first + elements_within(tensor, first, nbytes + slack)
     if latest == tensor.box.size:
         return latest

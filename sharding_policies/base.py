@@ -37,14 +37,18 @@ class ShardingPolicy(abc.ABC):
 
     @abc.abstractmethod
     def plan(self, tensors: Sequence[TensorInfo]) -> Iterable[Iterable[Piece]]:
-        """Returns the pieces of each file, for the tensors of one task.
+        """Assigns the tensors of one task to files.
 
-        Every element of every tensor must be in exactly one piece.
+        Args:
+            tensors: The metadata of each tensor that the task holds.
+
+        Returns:
+            The pieces of each file. Every element of every tensor must be in exactly one piece.
         """
 
     @property
     def description(self) -> str:
-        """One line on the policy, recorded in the checkpoint."""
+        """A one-line description of the policy, which the checkpoint records."""
         return type(self).__name__
 
     def __repr__(self) -> str:
@@ -62,7 +66,7 @@ class ShardingPolicy(abc.ABC):
 
 
 def require_policy(policy: object, name: str) -> ShardingPolicy:
-    """Returns `policy`, or refuses it in the name of the argument that it came from."""
+    """Returns `policy`, or raises a `TypeError` that names the argument `name`."""
     if isinstance(policy, ShardingPolicy):
         return policy
     raise TypeError(
@@ -85,7 +89,7 @@ def warnings_off() -> Iterator[None]:
 
 
 def warn_once(policy: ShardingPolicy, topic: Hashable, message: str) -> None:
-    """Logs a warning the first time this policy meets `topic`, and not at every save."""
+    """Logs a warning once for each policy and `topic`, and not at every save."""
     seen = vars(policy).setdefault("_warned_of", set())
     if topic not in seen and not _quiet.get():
         seen.add(topic)
@@ -95,7 +99,7 @@ def warn_once(policy: ShardingPolicy, topic: Hashable, message: str) -> None:
 def warn_uncut(
     policy: ShardingPolicy, tensors: Sequence[TensorInfo], outcome: str, remedy: str
 ) -> None:
-    """Gives one warning for all tensors that a policy wanted to cut and could not."""
+    """Logs a single warning for all tensors that a policy had to leave uncut."""
     if not tensors:
         return
     names: dict[str, list[str]] = {}

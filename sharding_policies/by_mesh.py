@@ -11,7 +11,7 @@ from sharding_policies.errors import PolicyError
 from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.mesh import Mesh, PartitionSpec, to_json
 from sharding_policies.selectors import Selector, SelectorLike, name_of
-from sharding_policies.tensors import Piece, TensorInfo, as_seen, with_details
+from sharding_policies.tensors import Piece, TensorInfo, with_details, with_splittable
 
 _Holders = tuple[int, ...]  # Positions in the mesh.
 _Cut = tuple[_Holders, Box]
@@ -30,6 +30,10 @@ class MeshPolicy(ShardingPolicy):
             or a function from `TensorInfo` to a spec or None. Scalars, and tensors with no spec,
             count as replicated.
         stock_compatible: As for `MaxShardSizePolicy`.
+
+    Raises:
+        TypeError: If `mesh`, a selector or a spec has the wrong type.
+        ValueError: If a key pattern is malformed, or a spec names an axis that the mesh lacks.
     """
 
     def __init__(
@@ -57,12 +61,12 @@ class MeshPolicy(ShardingPolicy):
             index, holders = blocks_of(spec, shape)
             return [(holders[i], box) for i, box in index.meeting(held)]
 
-        everyone = tuple(range(len(self.mesh.devices)))
+        all_devices = tuple(range(len(self.mesh.devices)))
         files: dict[_Holders, list[Piece]] = {}
         uncut = []
-        for tensor in as_seen(tensors, self.stock_compatible):
+        for tensor in with_splittable(tensors, self.stock_compatible):
             spec = self._spec(tensor) if tensor.shape and tensor.box.size else None
-            pieces = [(everyone, tensor.box)]
+            pieces = [(all_devices, tensor.box)]
             if spec is not None:
                 try:
                     meeting = cuts_of(spec, tensor.shape, tensor.box)
@@ -77,7 +81,7 @@ class MeshPolicy(ShardingPolicy):
         for selector in self._rules:
             if not any(map(selector, tensors)):
                 warn_once(self, repr(selector), f"found no tensor for the rule {selector!r}.")
-        warn_uncut(self, uncut, "keeps whole what it cannot split", "Leave them out of the rules")
+        warn_uncut(self, uncut, "leaves unsplittable tensors whole", "Leave them out of the rules")
         return [files[devices] for devices in sorted(files, key=lambda d: (len(d), d))]
 
     def _annotate(self, tensors: list[TensorInfo]) -> list[TensorInfo]:

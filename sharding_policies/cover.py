@@ -47,12 +47,12 @@ def find_cover_fault(region: Box, boxes: Sequence[Box]) -> CoverFault | None:
 
 
 def _grow_gap(gap: Box, region: Box, boxes: Sequence[Box]) -> Box:
-    """Stretches an uncovered box along each axis until it meets a covered element."""
+    """Grows an uncovered box along each axis until it reaches a covered element."""
     for axis in reversed(range(len(gap.shape))):
         shape = list(gap.shape)
         shape[axis] = region.stop[axis] - gap.start[axis]
         reach = Box(gap.start, shape)
-        walls = (shared.start[axis] for box in boxes if (shared := intersect(box, reach)))
-        shape[axis] = min(walls, default=region.stop[axis]) - gap.start[axis]
+        edges = (shared.start[axis] for box in boxes if (shared := intersect(box, reach)))
+        shape[axis] = min(edges, default=region.stop[axis]) - gap.start[axis]
         gap = Box(gap.start, shape)
     return gap

@@ -18,18 +18,18 @@ class DType:
     name: str
     code: int  # Its number in TensorFlow's DataType enum.
     itemsize: int  # Bytes on disk; 0 where elements differ in size.
-    stock_joins: bool  # Whether stock RestoreV2 can put it together from slices.
+    stock_joins: bool  # Whether stock RestoreV2 can reassemble the type from slices.
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        """The NumPy type that TensorFlow uses for it."""
+        """The NumPy dtype that TensorFlow uses for this type."""
         if not self.itemsize:
             return np.dtype(object)
         if self.name in _QUANTIZED:
             return np.dtype([(self.name, _QUANTIZED[self.name])])
         if self.name == "bool" or hasattr(np, self.name):
             return np.dtype(self.name)
-        import ml_dtypes  # Loading it can take longer than the rest of a command's start.
+        import ml_dtypes  # Importing it can take longer than the rest of a command's start.
 
         return np.dtype(getattr(ml_dtypes, self.name, self.name))
 

@@ -14,7 +14,15 @@ from types import EllipsisType
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Box:
-    """A start and a shape, in the full tensor's coordinates."""
+    """A rectangular region of a tensor, in the full tensor's coordinates.
+
+    Args:
+        start: The first index on each axis.
+        shape: The length on each axis.
+
+    Raises:
+        ValueError: If the two differ in rank, or a length is negative.
+    """
 
     start: tuple[int, ...]
     shape: tuple[int, ...]
@@ -82,7 +90,7 @@ def index_in(box: Box, outer: Box) -> tuple[slice | EllipsisType, ...]:
 
 
 def strides(shape: Sequence[int]) -> list[int]:
-    """How many elements one step along each axis passes, in row-major order."""
+    """The number of elements in one step along each axis, in row-major order."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
@@ -111,7 +119,7 @@ def run_at(outer: Box, position: int, most: int) -> tuple[Box, int]:
 def runs(outer: Box, first: int, last: int, most: int | None = None) -> Iterator[Box]:
     """The few boxes that hold the row-major positions `first` to `last` (exclusive), in order.
 
-    None has more than `most` elements.
+    No box has more than `most` elements.
     """
     while first < last:
         box, _ = run_at(outer, first, min(last - first, most or last))
@@ -120,7 +128,7 @@ def runs(outer: Box, first: int, last: int, most: int | None = None) -> Iterator
 
 
 class BoxIndex:
-    """Finds which of many boxes meet another, without trying them all."""
+    """An index of boxes, which finds the overlaps with a given box without testing every box."""
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         self._boxes = boxes
@@ -134,7 +142,7 @@ class BoxIndex:
             )
 
     def meeting(self, box: Box) -> list[tuple[int, Box]]:
-        """The number of each box that shares elements with `box`, and those elements."""
+        """The position of each indexed box that overlaps `box`, with the overlap."""
         candidates: Iterable[int] = range(len(self._boxes))
         if len(self._boxes) > 1 and box.shape:
             first = bisect.bisect_right(self._reach, box.start[self._axis])

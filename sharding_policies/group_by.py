@@ -9,7 +9,7 @@ from typing import Any
 from sharding_policies.base import ShardingPolicy, require_policy, warn_once
 from sharding_policies.by_task import ShardByTaskPolicy
 from sharding_policies.selectors import Selector, SelectorLike, name_of
-from sharding_policies.tensors import Piece, TensorInfo, as_seen
+from sharding_policies.tensors import Piece, TensorInfo, with_splittable
 
 
 class GroupByPolicy(ShardingPolicy):
@@ -24,7 +24,11 @@ class GroupByPolicy(ShardingPolicy):
             that returns a label for each `TensorInfo`. A selector is a key pattern, a compiled
             regular expression or a predicate. The first match wins, and tensors that match none
             form a last group.
-        within: The policy of groups that name none. By default each gets one file.
+        within: The policy of groups that have none of their own. By default each gets one file.
+
+    Raises:
+        TypeError: If a selector or a policy has the wrong type.
+        ValueError: If a key pattern is empty or looks like a regular expression.
     """
 
     def __init__(
@@ -57,17 +61,19 @@ class GroupByPolicy(ShardingPolicy):
         for policy, numbers in groups:
             if numbers:
                 members = (tensors[number] for number in numbers)
-                yield from policy.plan(as_seen(members, policy.stock_compatible))
+                yield from policy.plan(with_splittable(members, policy.stock_compatible))
 
     def _annotate(self, tensors: list[TensorInfo]) -> list[TensorInfo]:
         if not self._groups:
             return self._within._annotate(tensors)
         policies = (self._within, *(policy for _, policy in self._groups))
         if all(type(policy)._annotate is ShardingPolicy._annotate for policy in policies):
-            return tensors  # Without the cost of matching every key twice.
+            return tensors  # This saves the cost of matching every key twice.
         annotated = list(tensors)
         for policy, numbers in self._sort(tensors):
-            members = as_seen((tensors[number] for number in numbers), policy.stock_compatible)
+            members = with_splittable(
+                (tensors[number] for number in numbers), policy.stock_compatible
+            )
             for number, tensor in zip(numbers, policy._annotate(members), strict=True):
                 annotated[number] = tensor
         return annotated
@@ -84,7 +90,10 @@ class GroupByPolicy(ShardingPolicy):
             members: list[int] = []
             others: list[int] = []
             for number in rest:
-                (members if selector(tensors[number]) else others).append(number)
+                if selector(tensors[number]):
+                    members.append(number)
+                else:
+                    others.append(number)
             groups.append((policy, members))
             rest = others
         return [*groups, (self._within, rest)]

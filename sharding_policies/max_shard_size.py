@@ -9,7 +9,13 @@ from sharding_policies import geometry, limits
 from sharding_policies.base import ShardingPolicy, warn_uncut
 from sharding_policies.errors import PolicyError
 from sharding_policies.sizes import parse_size
-from sharding_policies.tensors import Piece, TensorInfo, as_seen, elements_within, piece_bytes
+from sharding_policies.tensors import (
+    Piece,
+    TensorInfo,
+    elements_within,
+    piece_bytes,
+    with_splittable,
+)
 
 # A gap below this fraction of the cap is not worth another slice.
 _SMALLEST_GAP = 8
@@ -19,16 +25,19 @@ class MaxShardSizePolicy(ShardingPolicy):
     """Keeps every data file at or under `max_shard_size` bytes.
 
     A tensor that fits in a file is never cut. A larger one is cut into contiguous pieces, whole
-    rows where a row fits. What is too large and cannot be cut gets a file of its own, with a
-    warning.
+    rows where a row fits. A tensor that is too large and cannot be cut gets a file of its own,
+    with a warning.
 
-    Apart from those, a task has at most 2 * ceil(total / cap) files. If no uncut tensor or row is
+    Apart from such files, a task has at most 2 * ceil(total / cap). If no uncut tensor or row is
     above cap / 8, every file but one is more than 7/8 full.
 
     Args:
         max_shard_size: Bytes, or text such as "500MB" or "1.5 GiB".
         stock_compatible: With False, also cuts dtypes that stock TensorFlow cannot reassemble,
             such as float16 and strings. Only Shardwright can then restore them.
+
+    Raises:
+        TypeError, ValueError: If `max_shard_size` is not a positive size.
     """
 
     def __init__(self, max_shard_size: int | str, *, stock_compatible: bool = True) -> None:
@@ -40,11 +49,13 @@ class MaxShardSizePolicy(ShardingPolicy):
         fitting: list[TensorInfo] = []
         large: list[TensorInfo] = []
         uncut: list[TensorInfo] = []
-        for tensor in as_seen(tensors, self.stock_compatible):
+        for tensor in with_splittable(tensors, self.stock_compatible):
             if tensor._measured and tensor.nbytes <= cap:
                 fitting.append(tensor)
+            elif tensor.splittable:
+                large.append(tensor)
             else:
-                (large if tensor.splittable else uncut).append(tensor)
+                uncut.append(tensor)
         if sum(min(t.nbytes // cap, t.box.size) for t in large) > limits.MAX_SHARDS:
             raise PolicyError(
                 f"{self!r} needs more than the {limits.MAX_SHARDS:,} files that a checkpoint can "
@@ -52,16 +63,16 @@ class MaxShardSizePolicy(ShardingPolicy):
             )
         files = _Files(cap)
         for tensor in sorted(fitting, key=lambda tensor: -tensor.nbytes):
-            files.add(tensor.whole(), tensor.nbytes, files.tightest(tensor.nbytes))
+            files.add(tensor.whole(), tensor.nbytes, files.best_fit(tensor.nbytes))
         alone = [tensor.whole() for tensor in uncut]
         for tensor in large:
-            if too_large := _pour(tensor, files):
+            if too_large := _split_into(tensor, files):
                 alone += too_large
                 uncut.append(tensor)
         warn_uncut(
             self,
             uncut,
-            "cannot hold the cap for what it cannot split, and gives each a file of its own",
+            "cannot split some tensors to fit the cap, and gives each a file of its own",
             "Raise max_shard_size" if all(t._measured for t in uncut) else "Save eagerly",
         )
         return files.pieces + [[piece] for piece in alone]
@@ -76,19 +87,19 @@ class MaxShardSizePolicy(ShardingPolicy):
 
 
 class _Files:
-    """The files so far, and their free bytes in ascending order."""
+    """The files planned so far. `gaps` has an entry for each file, and stays sorted."""
 
     def __init__(self, cap: int) -> None:
         self.cap = cap
         self.pieces: list[list[Piece]] = []
         self.gaps: list[tuple[int, int]] = []  # Free bytes and file number.
 
-    def tightest(self, nbytes: int) -> int:
+    def best_fit(self, nbytes: int) -> int:
         """The position of the smallest gap that holds `nbytes`; past the end if none does."""
         return bisect.bisect_left(self.gaps, (nbytes, 0))
 
     def add(self, piece: Piece, nbytes: int, gap: int) -> None:
-        """Puts a piece in the gap at a position, or in a new file if that is past the end."""
+        """Adds a piece to the file of `gaps[gap]`, or to a new file if `gap` is past the end."""
         if gap < len(self.gaps):
             free, number = self.gaps.pop(gap)
         else:
@@ -98,8 +109,8 @@ class _Files:
         bisect.insort(self.gaps, (free - nbytes, number))
 
 
-def _pour(tensor: TensorInfo, files: _Files) -> list[Piece]:
-    """Fills the widest gaps, then new files. Returns the single elements that fit no file."""
+def _split_into(tensor: TensorInfo, files: _Files) -> list[Piece]:
+    """Cuts a tensor into the widest gaps, then new files. Returns the elements over the cap."""
     too_large, position = [], 0
     while position < tensor.box.size:
         most = elements_within(tensor, position, files.cap)

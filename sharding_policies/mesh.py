@@ -19,8 +19,13 @@ _MAX_DEVICES = 1 << 20
 class PartitionSpec:
     """Names the mesh axes that cut each dimension of a tensor.
 
-    A dimension takes an axis name, a tuple of names (major to minor), or None to stay whole.
     Dimensions left off the end stay whole, and the tensor is replicated along unused mesh axes.
+
+    Args:
+        *dims: For each dimension an axis name, a tuple of names (major to minor), or None.
+
+    Raises:
+        TypeError, ValueError: If an axis name is not text, or is used twice.
     """
 
     dims: tuple[tuple[str, ...], ...]
@@ -48,7 +53,10 @@ class Mesh:
 
     Args:
         axes: The length of each axis, major to minor.
-        devices: One for each grid point, in row-major order. By default, the numbers from 0.
+        devices: A device for each grid point, in row-major order. By default, the numbers from 0.
+
+    Raises:
+        TypeError, ValueError: If the axes are malformed, or the devices do not fill the grid.
     """
 
     _axes: tuple[tuple[str, int], ...]
@@ -79,7 +87,17 @@ class Mesh:
         return types.MappingProxyType(dict(self._axes))
 
     def shard(self, spec: PartitionSpec) -> Sharding:
-        """Lays tensors out on this mesh as `spec` says."""
+        """Pairs this mesh with a partition spec.
+
+        Args:
+            spec: The mesh axes that cut each dimension of a tensor.
+
+        Returns:
+            A sharding, with `mesh`, `spec` and `boxes(shape)`.
+
+        Raises:
+            ValueError: If `spec` names an axis that this mesh lacks.
+        """
         return Sharding(self, spec)
 
     def __repr__(self) -> str:
@@ -145,7 +163,7 @@ def from_json(text: str) -> Sharding:
 
 
 def device_number(device: Hashable) -> int:
-    """The number of a device among its kind: from a number, a TensorFlow name or a JAX device."""
+    """A device's index within its type, from a number, a TensorFlow name or a JAX device."""
     number = getattr(device, "id", None)
     if number is None:
         number = str(getattr(device, "name", device)).rpartition(":")[2]

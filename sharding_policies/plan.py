@@ -10,7 +10,7 @@ from sharding_policies.tensors import Piece
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One data file: the task that holds its tensors, its pieces, and its size in bytes.
+    """A data file: the task that holds its tensors, its pieces, and its size in bytes.
 
     A file that is `reused` comes from an earlier checkpoint, and may hold more than its pieces.
     """
@@ -23,7 +23,12 @@ class Shard:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The data files of a checkpoint, in order, and the description of the policy behind them."""
+    """The layout of a checkpoint.
+
+    Attributes:
+        policy: The description of the policy that made the plan.
+        shards: The data files in order, each with `task`, `pieces`, `nbytes` and `reused`.
+    """
 
     policy: str
     shards: tuple[Shard, ...]

@@ -14,7 +14,7 @@ SelectorLike: TypeAlias = "str | re.Pattern[str] | Callable[[TensorInfo], object
 
 
 class Selector:
-    """A test on tensors.
+    """A predicate on tensors.
 
     Text is a glob that must match one or more whole components of the key: "optimizer" matches
     "model/optimizer/lr" but not "my_optimizer/lr". A leading "/" ties it to the start of the key,
@@ -48,14 +48,14 @@ class Selector:
 
 
 def _texts(tensor: TensorInfo, pattern: str) -> set[str]:
-    """A weight answers to its key under an optimizer only if the pattern spells out the place."""
+    """The texts to match. A key through an optimizer counts only if the pattern names that path."""
     if tensor._plain_key and "trainable_variables" not in pattern:
         return {tensor._plain_key, tensor.name}
     return {tensor.key, tensor.name}
 
 
 def warn_unmatched(selectors: Iterable[Selector], tensors: Sequence[TensorInfo], role: str) -> None:
-    """Warns of each selector that picks nothing, which is most often a typo."""
+    """Warns of each selector that matches no tensor, which is most often a typo."""
     for selector in selectors:
         if not any(map(selector, tensors)):
             log.warning("The %s %r matches no key.", role, selector)

@@ -16,7 +16,7 @@ _HINT = 'Give a whole number of bytes, or text such as "500MB" or "1.5 GiB".'
 
 
 def parse_size(size: int | float | str, name: str) -> int:
-    """Returns a positive number of bytes. `name` is the argument to blame in an error.
+    """Returns a size as a positive number of bytes. `name` is the argument's name, for errors.
 
     KB, MB, GB, TB and PB count in powers of 1000; KiB to PiB in powers of 1024.
     """

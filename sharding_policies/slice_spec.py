@@ -22,7 +22,7 @@ def parse_spec(spec: str) -> tuple[tuple[int, ...], Box]:
 
 
 def dashed_axes(spec: str) -> frozenset[int]:
-    """The axes that a spec writes as a dash. Stock TensorFlow tells them from explicit spans."""
+    """The axes that a spec writes as a dash, which stock TensorFlow treats unlike a full span."""
     spans = spec.rpartition(" ")[2].split(":")
     return frozenset(axis for axis, span in enumerate(spans) if span == "-")
 

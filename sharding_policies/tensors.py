@@ -1,4 +1,4 @@
-"""What a policy sees (`TensorInfo`) and what it hands back (`Piece`)."""
+"""A policy's input (`TensorInfo`) and output (`Piece`)."""
 
 from __future__ import annotations
 
@@ -22,7 +22,12 @@ _STRING_PIECE_OVERHEAD = 4
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Piece:
-    """One box of one tensor. It becomes one entry in one file."""
+    """A box of a tensor, which becomes one entry in one file.
+
+    Args:
+        key: The tensor's key.
+        box: The region, in the full tensor's coordinates.
+    """
 
     key: str
     box: Box
@@ -33,19 +38,22 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True, init=False)
 class TensorInfo:
-    """A tensor to be saved, or the part of one that a task holds.
+    """A tensor to be saved, or the part of a tensor that a task holds.
 
-    Attributes:
-        key: Its name in the checkpoint. The parts of a partitioned variable share a key.
-        dtype: TensorFlow's name for the element type, such as "float32" or "string".
+    Args:
+        key: The tensor's name in the checkpoint. The parts of a partitioned variable share a key.
+        dtype: The element type. The attribute is TensorFlow's name for it, such as "float32".
         shape: The shape of the full tensor.
-        box: The part held here; by default all of it.
-        device: The device that holds it, if any.
-        task: The process that holds it. A file never mixes tasks.
-        nbytes: The bytes that `box` takes in a file, framing included. It must be given for
-            strings and variants.
+        box: The part held here; by default the whole tensor.
+        device: The device that holds the part, if any.
+        task: The process that holds the part. A file never mixes tasks.
+        nbytes: The bytes that `box` takes in a file, framing included.
         splittable: Whether a policy may cut `box` into smaller pieces.
         name: A weight's own path, such as "encoder/dense/kernel"; else the key.
+
+    Raises:
+        TypeError: If a checkpoint cannot hold the dtype.
+        ValueError: If `box` is out of bounds, or a string or variant tensor has no `nbytes`.
     """
 
     key: str
@@ -94,14 +102,21 @@ class TensorInfo:
         state["splittable"] = not why_whole(self, stock_compatible=True)
 
     def whole(self) -> Piece:
-        """All that is held here, as one piece."""
+        """Returns the whole of `box` as a single piece."""
         return Piece(self.key, self.box)
 
     def slice(self, start: int, stop: int, axis: int = 0) -> Piece:
-        """The held elements from `start` to `stop` along `axis`, in full-tensor coordinates.
+        """Cuts a range along an axis out of `box`.
 
-        The range is clipped to `box`, as a Python slice is to a list. A piece that comes out empty
-        is left out of the plan.
+        Args:
+            start, stop: The range in full-tensor coordinates. It is clipped as a Python slice is.
+            axis: The axis to cut.
+
+        Returns:
+            The piece. If it is empty, it is left out of the plan.
+
+        Raises:
+            PolicyError: If the tensor has no such axis.
         """
         if not -len(self.shape) <= axis < len(self.shape):
             raise PolicyError(f"{self.key} of shape {self.shape} has no axis {axis}.")
@@ -112,9 +127,16 @@ class TensorInfo:
         return Piece(self.key, Box(starts, shape))
 
     def split(self, max_bytes: int | str) -> list[Piece]:
-        """Contiguous pieces of at most `max_bytes` each: whole rows where a row fits.
+        """Cuts `box` into contiguous pieces: whole rows where a row fits.
 
-        A tensor that is not splittable stays whole, and so does an element that is too large.
+        Args:
+            max_bytes: The largest size of a piece, as bytes or text such as "64MB".
+
+        Returns:
+            The pieces. An unsplittable tensor stays whole, and so does an element over the limit.
+
+        Raises:
+            PolicyError: If there would be more pieces than a checkpoint can hold.
         """
         limit = parse_size(max_bytes, "max_bytes")
         if self.nbytes <= limit or not self.splittable:
@@ -134,14 +156,14 @@ class TensorInfo:
 
 
 def with_details(tensor: TensorInfo, **details: Any) -> TensorInfo:
-    """A copy with some attributes, public or private, replaced."""
+    """A copy of `tensor` with some attributes, public or private, replaced."""
     changed = copy.copy(tensor)
     vars(changed).update(details)
     return changed
 
 
 def pinned(tensor: TensorInfo, reason: str) -> TensorInfo:
-    """A copy that no policy may cut."""
+    """A copy of `tensor` that no policy may cut, with the reason for error messages."""
     return with_details(tensor, _pinned=reason, splittable=False)
 
 
@@ -178,16 +200,16 @@ def why_whole(tensor: TensorInfo, stock_compatible: bool) -> str:
     return ""
 
 
-def as_seen(tensors: Iterable[TensorInfo], stock_compatible: bool) -> list[TensorInfo]:
-    """Sets `splittable` for a policy that does or does not keep stock readability."""
-    seen = []
+def with_splittable(tensors: Iterable[TensorInfo], stock_compatible: bool) -> list[TensorInfo]:
+    """The tensors, with `splittable` adjusted to a policy's `stock_compatible` setting."""
+    adjusted = []
     for tensor in tensors:
         if not dtypes.BY_NAME[tensor.dtype].stock_joins:
             splittable = not why_whole(tensor, stock_compatible)
             if splittable != tensor.splittable:
                 tensor = with_details(tensor, splittable=splittable)
-        seen.append(tensor)
-    return seen
+        adjusted.append(tensor)
+    return adjusted
 
 
 def elements_within(tensor: TensorInfo, position: int, nbytes: int) -> int:

@@ -1,4 +1,4 @@
-"""Runs a policy and proves that its plan holds every element exactly once."""
+"""Runs a policy and checks that its plan holds every element exactly once."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from sharding_policies.cover import find_cover_fault
 from sharding_policies.errors import PolicyError
 from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.plan import Plan, Shard
-from sharding_policies.tensors import Piece, TensorInfo, as_seen, piece_bytes, why_whole
+from sharding_policies.tensors import Piece, TensorInfo, piece_bytes, why_whole, with_splittable
 
 
 class Planner(Protocol):
-    """What planning needs of a `ShardingPolicy`, whose own module depends on this one."""
+    """The part of `ShardingPolicy` that planning uses. That class's module imports this module."""
 
     stock_compatible: bool
 
@@ -30,7 +30,7 @@ class Planner(Protocol):
 
 
 class Cut(NamedTuple):
-    """A checked piece: a box inside the tensor with this position in the planner's input."""
+    """A checked piece: the position of a tensor in the planner's input, and a box inside it."""
 
     tensor: int
     box: Box
@@ -52,7 +52,7 @@ class Layout:
             )
 
     def to_plan(self) -> Plan:
-        """The same plan for people to read."""
+        """Converts the layout to the public `Plan`."""
         shards = (
             Shard(
                 self.tensors[cuts[0].tensor].task,
@@ -66,13 +66,13 @@ class Layout:
 
 def lay_out(policy: Planner, tensors: Sequence[TensorInfo]) -> Layout:
     """Asks the policy for each task's files, and checks them."""
-    seen = policy._annotate(as_seen(tensors, policy.stock_compatible))
-    keys = {tensor.key for tensor in seen}
+    infos = policy._annotate(with_splittable(tensors, policy.stock_compatible))
+    keys = {tensor.key for tensor in infos}
     shards: list[list[Cut]] = []
-    for numbers in by_task(seen):
-        checker = PlanChecker(type(policy).__name__, seen, numbers, keys)
-        shards += checker.check(policy.plan([seen[number] for number in numbers]))
-    return Layout(str(policy.description), seen, shards)
+    for numbers in by_task(infos):
+        checker = PlanChecker(type(policy).__name__, infos, numbers, keys)
+        shards += checker.check(policy.plan([infos[number] for number in numbers]))
+    return Layout(str(policy.description), infos, shards)
 
 
 def by_task(tensors: Sequence[TensorInfo]) -> list[list[int]]:
@@ -84,7 +84,7 @@ def by_task(tensors: Sequence[TensorInfo]) -> list[list[int]]:
 
 
 class PlanChecker:
-    """Checks one plan for one task, whose tensors are at the positions `numbers`."""
+    """Checks a single plan for the task whose tensors are at the positions `numbers`."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class PlanChecker:
         return checked
 
     def _locate(self, piece: Piece) -> list[Cut]:
-        """Finds the held parts under a piece. One that spans several is cut along their edges."""
+        """Finds the held parts that a piece covers, and cuts the piece along their edges."""
         if not isinstance(piece, Piece) or not isinstance(piece.box, Box):
             raise self._error(
                 f"put {piece!r} in a shard, which takes only pieces, "

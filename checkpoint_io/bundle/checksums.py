@@ -17,7 +17,7 @@ _ZEROS = memoryview(bytes(BLOCK_BYTES))
 
 
 def crc(data: Any, running: int = 0) -> int:
-    """The checksum of a contiguous byte buffer, carrying on from that of the bytes before it."""
+    """The checksum of a contiguous byte buffer, continued from the checksum `running`."""
     return crc32.iscsi(data, running)
 
 
@@ -33,9 +33,9 @@ def unmask(stored: int) -> int:
 
 
 def join(first: int, second: int, second_bytes: int) -> int:
-    """The checksum of two buffers end to end, so that threads can take one each.
+    """The checksum of two concatenated buffers, from the checksum of each.
 
-    A CRC is linear, so the first buffer's share is what it would contribute if zeros followed.
+    A CRC is linear, so the first buffer contributes what it would if zeros followed it.
     """
     if not first:
         return second
@@ -47,7 +47,7 @@ def join(first: int, second: int, second_bytes: int) -> int:
 
 
 def chain(parts: Iterable[tuple[int, int, int]], value: int = 0) -> tuple[int, bytes]:
-    """Joins the checksums of adjacent parts of a file, each after its offset and length.
+    """Joins the checksums of adjacent parts of a file, each given as (offset, length, checksum).
 
     Also returns the running checksums at the block boundaries between them, as they are stored.
     """

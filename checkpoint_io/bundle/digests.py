@@ -1,6 +1,6 @@
-"""The digests that tell whether stored bytes have changed: one for each block of a piece.
+"""The digests that show whether stored bytes have changed. Each block of a piece has a digest.
 
-Blocks are those of the checksums. They follow the file, so the first and the last may be short.
+The blocks are the checksum blocks. They are aligned in the file, so a piece's ends may be short.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from checkpoint_io.bundle.entries import StoredPiece
 from sharding_policies.geometry import Box
 
 SIZE = 16
-# Up to here a digest takes less time than handing over the GIL.
-_MOST_AT_ONCE = 64 << 10
+# Up to this size, hashing takes less time than releasing the GIL.
+_SMALL_BYTES = 64 << 10
 
 Span = tuple[int, int]  # A start and a stop in a file.
 
@@ -32,10 +32,10 @@ class Sums(NamedTuple):
 
 def digest(data: Any) -> bytes:
     """XXH3-128 of a contiguous byte buffer."""
-    if len(data) <= _MOST_AT_ONCE:
+    if len(data) <= _SMALL_BYTES:
         return xxhash.xxh3_128_digest(data)
     state = xxhash.xxh3_128()
-    state.update(data)  # Of the ways to hash, this one releases the GIL in every version.
+    state.update(data)  # `update` releases the GIL in every version of xxhash.
     return state.digest()
 
 
@@ -54,7 +54,7 @@ def blocks_of(piece: StoredPiece) -> Iterator[Span]:
 
 def block_count(piece: StoredPiece) -> int:
     """How many blocks a piece has."""
-    return _number(piece, piece.offset + piece.size - 1) + 1 if piece.size else 0
+    return _block_number(piece, piece.offset + piece.size - 1) + 1 if piece.size else 0
 
 
 def block_at(piece: StoredPiece, offset: int) -> Span:
@@ -65,24 +65,24 @@ def block_at(piece: StoredPiece, offset: int) -> Span:
 
 def digest_at(piece: StoredPiece, offset: int) -> bytes:
     """The stored digest of the block that holds an offset of the file."""
-    at = _number(piece, offset) * SIZE
+    at = _block_number(piece, offset) * SIZE
     return piece.digests[at : at + SIZE]
 
 
 def has_block_crcs(piece: StoredPiece) -> bool:
-    """Whether each block of a piece of numbers can be checked alone."""
+    """Whether each block of a numeric piece has a checksum of its own."""
     return len(piece.block_crcs) == 4 * (block_count(piece) - 1)
 
 
 def crcs_at(piece: StoredPiece, offset: int) -> tuple[int, int]:
     """The running checksums before and after the block that holds an offset of the file."""
-    at, stored = 4 * _number(piece, offset), piece.block_crcs
+    at, stored = 4 * _block_number(piece, offset), piece.block_crcs
     before = struct.unpack_from("<I", stored, at - 4)[0] if at else 0
     return before, struct.unpack_from("<I", stored, at)[0] if at < len(stored) else piece.crc
 
 
 def cut_blocks(piece: StoredPiece, span: Span) -> set[Span]:
-    """The blocks of a range of a piece that are only a part of the piece's own."""
+    """The end blocks of a range, where they cover only a part of the piece's blocks."""
     start, stop = span
     first, last = block_at(piece, start), block_at(piece, stop - 1)
     return {(start, min(first[1], stop)), (max(last[0], start), stop)} - {first, last}
@@ -98,7 +98,7 @@ def excerpt(piece: StoredPiece, box: Box, span: Span, ends: Mapping[Span, Sums])
         for start, stop in blocks(*span):
             if (start, stop) == block_at(piece, start):
                 before, after = crcs_at(piece, start)
-                # Joining is linear, so it also takes out the share of the bytes before.
+                # Joining is linear, so it also removes the contribution of the earlier bytes.
                 sums = Sums(checksums.join(before, after, stop - start), digest_at(piece, start))
             else:
                 sums = ends[start, stop]
@@ -109,5 +109,5 @@ def excerpt(piece: StoredPiece, box: Box, span: Span, ends: Mapping[Span, Sums])
     return result
 
 
-def _number(piece: StoredPiece, offset: int) -> int:
+def _block_number(piece: StoredPiece, offset: int) -> int:
     return offset // BLOCK_BYTES - piece.offset // BLOCK_BYTES

@@ -1,4 +1,4 @@
-"""What an index says, as plain data."""
+"""The contents of an index as plain data, and the names of a checkpoint's files."""
 
 from __future__ import annotations
 
@@ -18,35 +18,33 @@ DATA_FILE = re.compile(r"(?P<prefix>.*)\.data-\d{5,}-of-(?P<count>\d{5,})", re.D
 
 @dataclasses.dataclass(slots=True, eq=False)
 class StoredPiece:
-    """Where one box of a tensor lies on disk."""
+    """The location and checksums of a stored box of a tensor."""
 
     box: Box
     shard: int
     offset: int
     size: int
     crc: int  # Unmasked.
-    # The running checksum at each multiple of `block_bytes` in the file that falls inside it.
+    # The running checksum at each multiple of `block_bytes` in the file, inside the piece.
     block_bytes: int = 0
     block_crcs: bytes = b""
     # Whole axes to write as (0, -1): for some dtypes stock TensorFlow needs the very same form.
     dashed: frozenset[int] = frozenset()
-    has_crc: bool = True  # Not so in the files of other formats.
-    digests: bytes = b""  # Of its part of each block of the file, from an incremental save.
+    has_crc: bool = True  # False for formats that have no checksums.
+    digests: bytes = b""  # One for each block of the piece. Only incremental saves store them.
 
 
 class Label(NamedTuple):
-    """What people call a tensor. See `TensorInfo.name`."""
+    """A tensor's names besides its key. See `TensorInfo.name`."""
 
     name: str = ""
     plain_key: str = ""
 
     def on(self, info: TensorInfo) -> TensorInfo:
-        """The metadata with this label."""
-        return (
-            with_details(info, name=self.name or info.key, _plain_key=self.plain_key)
-            if any(self)
-            else info
-        )
+        """Returns `info` with this label's names."""
+        if not self.name and not self.plain_key:
+            return info
+        return with_details(info, name=self.name or info.key, _plain_key=self.plain_key)
 
 
 NO_LABEL = Label()
@@ -60,12 +58,12 @@ class StoredTensor:
     dtype: DType
     shape: tuple[int, ...]
     pieces: list[StoredPiece]
-    sharding: str = ""  # The mesh and spec that it was laid out by, as JSON.
+    sharding: str = ""  # The mesh and spec that the tensor was saved from, as JSON.
     label: Label = NO_LABEL  # From the object graph; see `BundleReader.attach_names`.
 
     @property
     def nbytes(self) -> int:
-        """The bytes that all its pieces take on disk."""
+        """The bytes that the tensor's pieces take on disk."""
         return sum(piece.size for piece in self.pieces)
 
     def info(self) -> TensorInfo:
@@ -75,31 +73,31 @@ class StoredTensor:
 
 @dataclasses.dataclass(frozen=True)
 class Lineage:
-    """What an incremental save leaves for the next one."""
+    """The facts that an incremental save records for the next incremental save."""
 
-    # A byte for each data file: 0 if this save wrote it, and else which share of it was checked.
+    # A byte for each data file: 0 if this save wrote it, else which part of it was verified.
     turns: bytes
     plans: tuple[bytes, ...]  # Each worker's fingerprint of what the policy was given and planned.
-    note: bytes  # The folder's damage note when the save began.
+    note: bytes  # The folder's damage note (see `storage.damage_notes`) when the save began.
 
     def turn(self, shard: int) -> int:
-        """The byte of one data file."""
+        """The entry of `turns` for a data file, or 0 if there is none."""
         return self.turns[shard] if shard < len(self.turns) else 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """The facts about a checkpoint as a whole. All but the first are empty in stock files."""
+    """The facts about a checkpoint as a whole. Stock TensorFlow writes only `num_shards`."""
 
     num_shards: int
     format: int = 0
     policy: str = ""
-    record: str = ""  # What a checkpoint manager remembers about it.
-    metadata: str = ""  # What a file of another format said about itself, as JSON.
+    record: str = ""  # A checkpoint manager's record of the save.
+    metadata: str = ""  # The metadata of the file that the checkpoint was converted from, as JSON.
     lineage: Lineage | None = None
 
     def is_reused(self, shard: int) -> bool:
-        """Whether a data file was taken over from an earlier checkpoint."""
+        """Whether a data file was reused from an earlier checkpoint."""
         return self.lineage is not None and self.lineage.turn(shard) > 0
 
 
@@ -128,7 +126,7 @@ def data_files(names: Sequence[str], base: str) -> dict[str, int]:
 
 
 def to_bytes(text: str) -> bytes:
-    """Keys are any bytes; those that are not UTF-8 survive as surrogates."""
+    """Encodes a key. Keys may be any bytes: surrogates stand for bytes that are not UTF-8."""
     return text.encode("utf-8", "surrogateescape")
 
 

@@ -1,4 +1,4 @@
-"""Questions about a stored object graph. They work on our message class and on TensorFlow's."""
+"""Queries and edits of a stored object graph, in our message class or in TensorFlow's."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def parse(message: Any, encoded: bytes) -> Any:
 
 
 def names_in(path: str) -> list[str]:
-    """The edges along a key's path, in which a name's dots are doubled and its slashes are ".S"."""
+    """The edge names in a key's path, which escapes a dot as ".." and a slash as ".S"."""
     names = path.split("/") if path else []
     return [".".join(part.replace(".S", "/") for part in name.split("..")) for name in names]
 
@@ -36,7 +36,7 @@ def edges_of(graph: Any) -> list[dict[str, Any]]:
 
 
 def route(edges: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[int] | None:
-    """The root and each node that these edges lead to in turn, or None if one is missing."""
+    """The root and each node along the path `names`, or None if an edge is missing."""
     nodes = [0]
     for name in names:
         if name not in edges[nodes[-1]]:
@@ -46,7 +46,7 @@ def route(edges: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[int]
 
 
 def reachable(graph: Any, start: int, follow: Callable[[Any], bool]) -> list[int]:
-    """The nodes that can be reached from one, along the edges that `follow` accepts."""
+    """The nodes that can be reached from `start`, along the edges that `follow` accepts."""
     found, seen = [start], {start}
     for number in found:
         for child in graph.nodes[number].children:

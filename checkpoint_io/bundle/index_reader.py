@@ -18,12 +18,12 @@ from checkpoint_io.errors import FormatError
 from sharding_policies import dtypes, geometry, limits
 from sharding_policies.geometry import Box
 
-# The least that a string or a variant takes on disk: each element, and the entry besides.
+# The fewest bytes that strings and variants take on disk: for each element, and for the entry.
 _SMALLEST = {"string": (1, 4), "variant": (5, 0)}
 
 
 class UnsupportedError(FormatError):
-    """An index that may be sound, but is past a limit or from a later release."""
+    """An index that may be intact, but is past a limit or from a later release."""
 
 
 def check_size(size: int) -> None:
@@ -33,13 +33,13 @@ def check_size(size: int) -> None:
 
 
 def parse_header(read: ReadAt, size: int) -> Header:
-    """Reads the header alone."""
+    """Parses only the header of an index."""
     check_size(size)
     return _header(iter(TableReader(read, size)))
 
 
 def parse_index(data: bytes) -> Index:
-    """Reads everything, and checks that it is consistent."""
+    """Parses a whole index, and checks that it is consistent."""
     items = iter(TableReader(lambda offset, size: data[offset : offset + size], len(data)))
     header = _header(items)
     values = dict(itertools.islice(items, limits.MAX_ENTRIES + 1))
@@ -47,13 +47,13 @@ def parse_index(data: bytes) -> Index:
         raise UnsupportedError(f"it has more than the limit of {limits.MAX_ENTRIES:,} entries")
     tensors = []
     while values:
-        # Last first: slice keys sort before the tensors that claim them.
+        # Last first: slice keys sort before the tensors that list them.
         name, value = values.popitem()
         try:
             tensors.append(_tensor(name, value, values, header.num_shards))
         except FormatError as error:
             raise type(error)(f"{entries.to_text(name)[:200]} {error}") from None
-    _check_apart(piece for tensor in tensors for piece in tensor.pieces)
+    _check_disjoint(piece for tensor in tensors for piece in tensor.pieces)
     return Index(header, {tensor.key: tensor for tensor in reversed(tensors)})
 
 
@@ -154,8 +154,8 @@ def _piece(entry: Any, dtype: dtypes.DType, box: Box, num_shards: int) -> Stored
     if dtype.itemsize:
         fits = size == box.size * dtype.itemsize
     else:
-        each, besides = _SMALLEST[dtype.name]
-        fits = size >= box.size * each + besides or size == box.size == 0
+        each, overhead = _SMALLEST[dtype.name]
+        fits = size >= box.size * each + overhead or size == box.size == 0
     if not fits:
         raise FormatError(f"has {size:,} bytes for {box.size:,} {dtype.name} elements")
     piece = StoredPiece(box, shard, offset, size, checksums.unmask(entry.crc32c))
@@ -177,8 +177,8 @@ def _piece(entry: Any, dtype: dtypes.DType, box: Box, num_shards: int) -> Stored
     return piece
 
 
-def _check_apart(pieces: Iterable[StoredPiece]) -> None:
-    """Entries that shared bytes could make a small file load as a huge one."""
+def _check_disjoint(pieces: Iterable[StoredPiece]) -> None:
+    """Refuses entries that share bytes, which could make a small file load as a huge one."""
     spans = sorted((p.shard, p.offset, p.offset + p.size) for p in pieces if p.size)
     for (shard, _, end), (next_shard, start, _) in itertools.pairwise(spans):
         if shard == next_shard and start < end:

@@ -20,7 +20,7 @@ from sharding_policies import limits
 
 
 class IndexWriter:
-    """An index that lacks only its shard count, which the commit chooses."""
+    """An encoded index that lacks only its shard count, which the commit chooses."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class IndexWriter:
         }
 
     def encode(self, num_shards: int) -> bytes:
-        """The bytes of the file."""
+        """The bytes of the index file."""
         header = protos.Header(num_shards=num_shards, version={"producer": 1}, extra=self._extra)
         first = table.pack_blocks([(b"", header.SerializeToString())])
         encoded = table.assemble([*first, *self._blocks])

@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-# Our fields take a number that TensorFlow will not reach, and so are unknown fields to it.
-_OURS = 21335
+# TensorFlow will not reach this field number, so it skips our fields as unknown.
+_OUR_FIELD = 21335
 
 # A "*" marks a repeated field.
 _MESSAGES = {
@@ -42,7 +42,7 @@ _MESSAGES = {
         "children": (1, "*Edge"),
         "attributes": (2, "*Attribute"),
         "slot_variables": (3, "*Slot"),
-        "note": (_OURS, "bytes"),
+        "note": (_OUR_FIELD, "bytes"),
     },
     "Graph": {"nodes": (1, "*Node")},
     "State": {
@@ -55,7 +55,7 @@ _MESSAGES = {
         "num_shards": (1, "int32"),
         "endianness": (2, "int32"),
         "version": (3, "Version"),
-        "extra": (_OURS, "HeaderExtra"),
+        "extra": (_OUR_FIELD, "HeaderExtra"),
     },
     "Entry": {
         "dtype": (1, "int32"),
@@ -65,7 +65,7 @@ _MESSAGES = {
         "size": (5, "int64"),
         "crc32c": (6, "fixed32"),
         "slices": (7, "*Slice"),
-        "extra": (_OURS, "EntryExtra"),
+        "extra": (_OUR_FIELD, "EntryExtra"),
     },
 }
 

@@ -13,7 +13,7 @@ _ESCAPES = {b"\x00": b"\x00\xff", b"\xff": b"\xff\x00"}
 
 
 def slice_key(name: bytes, extents: Sequence[Extent]) -> bytes:
-    """Zero, the tensor's name, the rank, then the start and length on each axis."""
+    """A slice's key: zero, the tensor's name, the rank, then the start and length on each axis."""
     escaped = _SPECIAL.sub(lambda match: _ESCAPES[match[0]], name)
     rank = bytes([1, len(extents)]) if extents else b"\0"
     numbers = b"".join(_signed(start) + _signed(length) for start, length in extents)
@@ -21,7 +21,7 @@ def slice_key(name: bytes, extents: Sequence[Extent]) -> bytes:
 
 
 def _signed(value: int) -> bytes:
-    """Two's complement in n bytes, with the top n bits flipped to tell the length."""
+    """Two's complement in n bytes, with the top n bits flipped to encode the length."""
     width = (~value if value < 0 else value).bit_length() // 7 + 1
     marker = (1 << width) - 1 << 7 * width
     return (value % (1 << 8 * width) ^ marker).to_bytes(width, "big")

@@ -19,7 +19,7 @@ _MAX_PATH = 4096
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """A folder's latest checkpoint, and the time of each that it lists, oldest first."""
+    """A state file's contents: the latest checkpoint, and each checkpoint's time, oldest first."""
 
     latest: str
     stamps: Mapping[str, float]
@@ -34,7 +34,7 @@ def check_size(size: int) -> None:
 
 
 def encode(state: State) -> bytes:
-    """The bytes of the file."""
+    """The bytes of a state file."""
     message = protos.State(
         model_checkpoint_path=state.latest, all_model_checkpoint_paths=state.stamps
     )
@@ -46,7 +46,7 @@ def encode(state: State) -> bytes:
 
 
 def decode(data: bytes) -> State:
-    """Parses the file, also after an editor has changed its encoding or line ends."""
+    """Parses a state file, also after an editor has changed its encoding or line ends."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")

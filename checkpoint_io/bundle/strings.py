@@ -18,21 +18,21 @@ from sharding_policies.geometry import Box
 # Strings are read and measured in batches.
 _BATCH_ELEMENTS = 1 << 17
 _BATCH_BYTES = 1 << 20
-# And they go to or from a tensor in smaller ones. TensorFlow would copy more on several threads,
-# whose heaps cannot reuse what the old strings free, and a restore would cost a second copy.
+# Copies to or from a tensor use smaller batches. TensorFlow would copy a larger one on several
+# threads, whose heaps cannot reuse the old strings' memory, and a restore would cost a second copy.
 MOST_COPIED = 1 << 13
 
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """An array of strings that are ranges of one buffer, and not yet an object each."""
+    """An array of strings, stored as ranges of one buffer and not as Python objects."""
 
     data: bytes
     starts: NDArray[np.int64]
     stops: NDArray[np.int64]
 
     def cut(self, first: int, run: Box, box: Box) -> Packed:
-        """A box out of a vector whose elements from `first` on are those of `run`."""
+        """Selects `box` from a vector that holds the elements of `run` from position `first` on."""
         starts, stops = (
             edges[first : first + run.size].reshape(run.shape)[geometry.index_in(box, run)]
             for edges in (self.starts, self.stops)
@@ -47,11 +47,11 @@ class Packed:
 
 @dataclasses.dataclass(frozen=True)
 class Framing:
-    """The head of a string entry, decoded."""
+    """The decoded head of a string entry."""
 
     nbytes: int  # Where the strings begin.
     crc: int  # The entry's checksum so far.
-    starts: NDArray[np.int64]  # Of each string, after the head; one more marks the end.
+    starts: NDArray[np.int64]  # Each string's offset after the head, and then the end.
 
     def batches(
         self, first: int, last: int, most: int = _BATCH_ELEMENTS
@@ -64,7 +64,7 @@ class Framing:
             first = stop
 
     def is_long(self, first: int, last: int) -> bool:
-        """Whether a batch is one string that is too long to hold without need."""
+        """Whether a batch is a single string that exceeds the batch size."""
         return int(self.starts[last] - self.starts[first]) > _BATCH_BYTES
 
     def packed(self, data: bytes, first: int, last: int) -> Packed:
@@ -80,7 +80,7 @@ def encode_head(lengths: NDArray[Any]) -> tuple[bytes, Framing]:
     for first in range(0, lengths.size, _BATCH_ELEMENTS):
         batch = lengths[first : first + _BATCH_ELEMENTS]
         parts.append(varints.encode_many(batch))
-        crc = _sum_lengths(batch, crc)
+        crc = _crc_of_lengths(batch, crc)
     parts.append(checksums.mask(crc).to_bytes(4, "little"))
     head = b"".join(parts)
     starts = np.zeros(lengths.size + 1, np.int64)
@@ -94,11 +94,11 @@ def decode_head(read: ReadAt, size: int, count: int) -> Framing:
     done = position = crc = total = 0
     while done < count:
         # A length takes at least a byte, so this reads little more than the head.
-        want = min(count - done + 8, _BATCH_BYTES // 4, size - position)
-        lengths, used = varints.decode_many(read(position, want), count - done)
+        chunk = min(count - done + 8, _BATCH_BYTES // 4, size - position)
+        lengths, used = varints.decode_many(read(position, chunk), count - done)
         total += int(lengths.sum()) if lengths.max() < 1 << 44 else size
         starts[done + 1 : done + 1 + lengths.size] = lengths
-        done, position, crc = done + lengths.size, position + used, _sum_lengths(lengths, crc)
+        done, position, crc = done + lengths.size, position + used, _crc_of_lengths(lengths, crc)
     if size == count == 0:
         return Framing(0, 0, starts)
     if position + 4 + total != size:
@@ -110,14 +110,14 @@ def decode_head(read: ReadAt, size: int, count: int) -> Framing:
 
 
 def crc_of_range(read: ReadAt, start: int, stop: int, crc: int) -> int:
-    """Carries a checksum on over a range of any size."""
+    """Continues the checksum `crc` over a range of any size, reading it in batches."""
     for at in range(start, stop, _BATCH_BYTES):
         crc = checksums.crc(read(at, min(_BATCH_BYTES, stop - at)), crc)
     return crc
 
 
-def _sum_lengths(lengths: NDArray[Any], crc: int) -> int:
-    """A length is summed as four bytes, or as eight if it needs them."""
+def _crc_of_lengths(lengths: NDArray[Any], crc: int) -> int:
+    """Continues a checksum over lengths, each as four bytes, or as eight if it is too large."""
     if int(lengths.max()) < 1 << 32:
         return checksums.crc(lengths.astype("<u4").tobytes(), crc)
     wide = (n.to_bytes(8 if n >> 32 else 4, "little") for n in lengths.tolist())

@@ -100,20 +100,20 @@ class TableReader:
             raise FormatError("a block is malformed")
         key, position, key_bytes = b"", 0, 0
         while position < end:
-            shared, fresh, length = block[position : position + 3]
-            if shared | fresh | length < 128:
+            shared, unshared, length = block[position : position + 3]
+            if shared | unshared | length < 128:
                 position += 3
             else:
                 shared, position = varints.decode(block, position)
-                fresh, position = varints.decode(block, position)
+                unshared, position = varints.decode(block, position)
                 length, position = varints.decode(block, position)
-            middle = position + fresh
+            middle = position + unshared
             key_bytes += shared
             if shared > len(key) or middle + length > end or key_bytes > _MAX_EXPANSION * end:
                 raise FormatError("a block is malformed")
             key = key[:shared] + block[position:middle]
             position = middle + length
-            self._grow(shared)
+            self._count_expanded(shared)
             yield key, block[middle:position]
 
     def _contents(self, raw: bytes) -> bytes:
@@ -121,20 +121,20 @@ class TableReader:
         if checksums.mask(checksums.crc(raw[:-4])) != int.from_bytes(raw[-4:], "little"):
             raise FormatError("checksum mismatch in a block")
         if compression == 0:
-            self._grow(len(body))
+            self._count_expanded(len(body))
             return body
         if compression != 1:
             raise FormatError(f"a block has the unknown compression {compression}")
         length, _ = varints.decode(body, 0)
         if length > _MAX_EXPANSION * len(body):
             raise FormatError("a compressed block claims an impossible size")
-        self._grow(length)
+        self._count_expanded(length)
         try:
             return bytes(cramjam.snappy.decompress_raw(body))
         except cramjam.DecompressionError as error:
             raise FormatError(f"a block does not decompress ({error})") from None
 
-    def _grow(self, nbytes: int) -> None:
+    def _count_expanded(self, nbytes: int) -> None:
         self._expanded += nbytes
         if self._expanded > limits.MAX_INDEX_BYTES:
             raise FormatError(f"it expands past the limit of {limits.MAX_INDEX_BYTES:,} bytes")

@@ -11,13 +11,13 @@ from checkpoint_io.errors import FormatError
 
 
 class Variant(bytes):
-    """One element of a variant tensor: a `VariantTensorDataProto`, which is never parsed here."""
+    """An element of a variant tensor: a `VariantTensorDataProto`, which is never parsed here."""
 
     __slots__ = ()
 
 
 def encoded_size(elements: Iterable[bytes]) -> int:
-    """The bytes that `encode` gives."""
+    """The size of the entry that `encode` returns."""
     return sum(len(varints.encode(len(element))) + len(element) + 4 for element in elements)
 
 
@@ -25,8 +25,8 @@ def encode(elements: Iterable[bytes]) -> tuple[bytes, int]:
     """The bytes of the entry and its checksum."""
     parts, crc = [], 0
     for element in elements:
-        mark, crc = _mark(element, crc)
-        parts += [varints.encode(len(element)), element, mark]
+        trailer, crc = _trailer(element, crc)
+        parts += [varints.encode(len(element)), element, trailer]
     return b"".join(parts), crc
 
 
@@ -36,9 +36,9 @@ def decode(data: bytes, count: int) -> tuple[list[Variant], int]:
     for _ in range(count):
         length, position = varints.decode(data, position)
         elements.append(Variant(data[position : position + length]))
-        mark, crc = _mark(elements[-1], crc)
+        trailer, crc = _trailer(elements[-1], crc)
         position += length + 4
-        if data[position - 4 : position] != mark:
+        if data[position - 4 : position] != trailer:
             raise FormatError("checksum mismatch")
     return elements, crc
 
@@ -53,14 +53,14 @@ def checksum(read: ReadAt, size: int, count: int) -> int:
             raise FormatError("checksum mismatch")
         crc = checksums.crc(length.to_bytes(8, "little"), crc)
         crc = crc_of_range(read, start, start + length, crc)
-        mark = checksums.mask(crc).to_bytes(4, "little")
-        if read(position - 4, 4) != mark:
+        trailer = checksums.mask(crc).to_bytes(4, "little")
+        if read(position - 4, 4) != trailer:
             raise FormatError("checksum mismatch")
-        crc = checksums.crc(mark, crc)
+        crc = checksums.crc(trailer, crc)
     return crc
 
 
-def _mark(element: bytes, crc: int) -> tuple[bytes, int]:
+def _trailer(element: bytes, crc: int) -> tuple[bytes, int]:
     crc = checksums.crc(memoryview(element), checksums.crc(len(element).to_bytes(8, "little"), crc))
-    mark = checksums.mask(crc).to_bytes(4, "little")
-    return mark, checksums.crc(mark, crc)
+    trailer = checksums.mask(crc).to_bytes(4, "little")
+    return trailer, checksums.crc(trailer, crc)

@@ -1,1 +1,1 @@
-"""Teams of workers and their shares, with no framework."""
+"""Coordination among the workers of a cluster, independent of any framework."""

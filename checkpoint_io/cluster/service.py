@@ -1,4 +1,4 @@
-"""A board on a framework's coordination service, which is a key-value store."""
+"""A `Board` on a framework's coordination service, which is a key-value store."""
 
 from __future__ import annotations
 
@@ -16,22 +16,23 @@ class KeyTakenError(Exception):
 
 
 class NoValueError(Exception):
-    """The key got no value in time."""
+    """The key was not set before the timeout."""
 
 
 class ServiceBoard(Board):
-    """The keys of one call. The service's requests are not collective ops, so any thread may ask.
+    """The keys of one collective call, kept in a coordination service.
 
-    A subclass names the service's three requests, and says what its errors mean.
+    A subclass supplies the service's three requests, and translates its errors. The requests are
+    not collective ops, so any thread may make them.
     """
 
     _calls: ClassVar[itertools.count[int]]
     _set: Callable[[str, str], object]
-    _get: Callable[[str, int], object]  # It waits for so many milliseconds.
-    _delete: Callable[[str], object]  # Also all keys below the given one.
+    _get: Callable[[str, int], object]  # Takes a key, and a timeout in milliseconds.
+    _delete: Callable[[str], object]  # Deletes a key and all keys below it.
 
     def __init_subclass__(cls) -> None:
-        # All workers make the same calls in the same order, so its number names a call everywhere.
+        # All workers make the same calls in the same order, so a counter identifies a call.
         cls._calls = itertools.count()
 
     def __init__(self, names: Sequence[str], rank: int, timeout: float) -> None:
@@ -69,6 +70,6 @@ class ServiceBoard(Board):
         except TimeoutError:
             raise ConnectionError(f"no answer in {self._timeout:g} s") from None
         except Exception as error:
-            if (meant := self.meaning(error)) is None:
+            if (translated := self.meaning(error)) is None:
                 raise
-            raise meant from None
+            raise translated from None

@@ -1,4 +1,4 @@
-"""Divides what every worker holds, so that each writes a part of it."""
+"""Divides replicated tensors among workers, so that each writes a part."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from sharding_policies.tensors import TensorInfo, piece_bytes, with_details
 
 
 class _Part(Source):
-    """One box of another source."""
+    """A source for a box of another source."""
 
     def __init__(self, whole: Source, box: Box) -> None:
         self.info = with_details(whole.info, box=box, nbytes=piece_bytes(whole.info, box))
@@ -36,7 +36,7 @@ class _Part(Source):
 def share_of(
     replicated: Sequence[Source], rank: int, size: int, stock_compatible: bool
 ) -> list[Source]:
-    """One worker's part of numeric blocks that `size` workers hold. All work out one division."""
+    """A worker's share of numeric sources that all `size` workers hold and divide alike."""
     if size == 1:
         return list(replicated)
     ordered = sorted(replicated, key=lambda source: (source.info.key, source.info.box.start))
@@ -53,6 +53,6 @@ def share_of(
 
 
 def fingerprint(infos: Sequence[TensorInfo]) -> str:
-    """Equal for workers that have the same tensors."""
+    """A hash of the tensors' keys, dtypes and shapes, to compare between workers."""
     facts = sorted({(info.key, info.dtype, info.shape) for info in infos})
     return hashlib.sha256(ascii(facts).encode()).hexdigest()

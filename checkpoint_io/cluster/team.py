@@ -1,4 +1,4 @@
-"""How the workers of a cluster talk during one collective call."""
+"""Messages among the workers of a cluster during one collective call."""
 
 from __future__ import annotations
 
@@ -32,23 +32,25 @@ class Board(abc.ABC):
     Its methods raise `ConnectionError` if the first worker, which hosts it, does not answer.
     """
 
-    names: Sequence[str]  # Of the workers. The first is the leader.
+    names: Sequence[str]  # The workers' names. The first is the leader.
     rank: int
 
     @abc.abstractmethod
     def put(self, key: str, value: str) -> bool:
-        """Sets a key, unless it is set. Returns whether this call did."""
+        """Sets a key, unless it is set already. Returns whether this call set it."""
 
     @abc.abstractmethod
     def get(self, key: str, seconds: float) -> str | None:
-        """Waits for a key; None if it has not come in time."""
+        """Waits for a key's value. Returns None after the timeout."""
 
     @abc.abstractmethod
     def forget_earlier(self) -> None:
-        """Frees the keys of the call before, once all workers have reached this one."""
+        """Deletes the keys of the previous call, once all workers have reached this call."""
 
 
 class _NoBoard(Board):
+    """The board of a single process, which stores nothing."""
+
     names, rank = ("This process",), 0
 
     def put(self, key: str, value: str) -> bool:
@@ -58,14 +60,15 @@ class _NoBoard(Board):
         return None
 
     def forget_earlier(self) -> None:
-        """Nothing is kept, since nobody listens."""
+        """There are no keys to delete."""
 
 
 class Team:
-    """A stream of messages from each worker to the leader, and one from the leader to all.
+    """The workers of one collective call. Each sends to the leader, and the leader to all.
 
     A worker counts as lost once it has been silent for `timeout` seconds while it is waited for.
-    One that makes progress says so, so a long save is no fault.
+    A worker that makes progress sends heartbeats, so a long save does not time out. Any thread
+    may send, under `_lock`; only one thread may receive.
     """
 
     def __init__(self, board: Board, timeout: float) -> None:
@@ -86,41 +89,41 @@ class Team:
     def send(self, message: Message) -> None:
         """Sends to the leader, or as the leader to all."""
         with self._lock:
-            self._reach(self._board.put, f"{self.rank}/{self._sent}", json.dumps(message))
+            self._request(self._board.put, f"{self.rank}/{self._sent}", json.dumps(message))
             self._sent += 1
             self._last_sent = time.monotonic()
 
     def beat(self) -> None:
-        """Says, now and then, that this worker is making progress."""
+        """Sends a heartbeat, if nothing has been sent for a quarter of the timeout."""
         if time.monotonic() - self._last_sent > self._timeout / 4:
             self.send({"beat": True})
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """Keeps beating through work that does not report its progress, such as a restore."""
+        """Sends heartbeats during work that does not report its progress, such as a restore."""
         done = threading.Event()
 
-        def keep_beating() -> None:
-            with contextlib.suppress(_Relayed):  # The next exchange reports a lost leader.
+        def send_heartbeats() -> None:
+            with contextlib.suppress(_TeamError):  # The next exchange reports a lost leader.
                 while not done.wait(self._timeout / 8):
                     self.beat()
 
         if self.size > 1:
-            threading.Thread(target=keep_beating, name="shardwright-beat", daemon=True).start()
+            threading.Thread(target=send_heartbeats, name="shardwright-beat", daemon=True).start()
         try:
             yield
         finally:
             done.set()
 
     def receive(self, rank: int = 0) -> Message:
-        """The next message of a worker. Raises its failure, or that it is lost."""
-        # Workers wait longer than the leader, so that they hear from it who is lost.
-        patience = self._timeout * (1 if self.leads else 1.5)
-        deadline = time.monotonic() + patience
+        """The next message from a worker. Raises if the worker has failed or is lost."""
+        # Workers wait longer than the leader, so that the leader can report who is lost.
+        limit = self._timeout * (1 if self.leads else 1.5)
+        deadline = time.monotonic() + limit
         while (left := deadline - time.monotonic()) > 0:
             stop_if_cancelled()
             key = f"{rank}/{self._read[rank]}"
-            text = self._reach(self._board.get, key, min(left, self._timeout / 8, 1))
+            text = self._request(self._board.get, key, min(left, self._timeout / 8, 1))
             if self.leads:
                 self.beat()
             if text is None:
@@ -128,24 +131,24 @@ class Team:
             self._read[rank] += 1
             message: Message = json.loads(text)
             if "failure" in message:
-                raise _Relayed(message["failure"], Fault[message["fault"]])
+                raise _TeamError(message["failure"], Fault[message["fault"]])
             if "beat" not in message:
                 return message
-            deadline = time.monotonic() + patience
-        raise _Relayed(
-            f"{self.names[rank]} has been silent for {patience:g} s. It died or stalled, or it did "
+            deadline = time.monotonic() + limit
+        raise _TeamError(
+            f"{self.names[rank]} has been silent for {limit:g} s. It died or stalled, or it did "
             "not make the same call as the other workers.",
             Fault.TIMEOUT,
         )
 
     def gather(self, own: Message) -> list[Message]:
-        """As the leader, one message of each worker."""
+        """Collects a message from each worker. Only the leader calls this."""
         messages = [own, *(self.receive(rank) for rank in range(1, self.size))]
-        self._reach(self._board.forget_earlier)
+        self._request(self._board.forget_earlier)
         return messages
 
     def exchange(self, own: Message) -> list[Message]:
-        """Gives every worker the message of each."""
+        """Sends `own` to all workers, and returns every worker's message."""
         with self.telling():
             if not self.leads:
                 self.send(own)
@@ -158,62 +161,62 @@ class Team:
         found = self.exchange(facts)
         pairs = zip(self.names, found, strict=True)
         if others := [name for name, theirs in pairs if theirs != found[0]]:
-            raise _Relayed(
+            raise _TeamError(
                 f"The workers disagree on the plan: the variables, dtypes or shapes of "
                 f"{listing(others)} and of {self.names[0]} differ."
             )
 
     def await_commit(self) -> None:
-        """As another worker, waits for the leader's word that the save is committed."""
+        """Waits for the leader to report that the save is committed."""
         try:
             self.receive()
-        except _Relayed as error:
-            # Giving up must keep a slow leader from committing. If it has begun to, hear it out.
+        except _TeamError as error:
+            # Giving up must keep a slow leader from committing. If the commit has begun, wait.
             if error._fault is not Fault.TIMEOUT or error.unreachable or self.decide("abort"):
                 raise
             self.receive()
 
     def decide(self, verdict: str) -> bool:
-        """Settles once whether the call commits or gives up. Returns whether `verdict` stands."""
-        return bool(self._reach(self._board.put, "verdict", verdict)) or (
-            self._reach(self._board.get, "verdict", self._timeout) == verdict
+        """Proposes "commit" or "abort". The first proposal wins. Returns whether `verdict` won."""
+        return bool(self._request(self._board.put, "verdict", verdict)) or (
+            self._request(self._board.get, "verdict", self._timeout) == verdict
         )
 
     @contextlib.contextmanager
     def telling(self) -> Iterator[None]:
-        """Lets the other workers know of a failure, so that they need not wait."""
+        """Reports an exception in the block to the other workers, so that they need not wait."""
         try:
             yield
         except BaseException as error:
-            self._tell(error)
+            self._report_failure(error)
             raise
 
-    def _tell(self, error: BaseException) -> None:
+    def _report_failure(self, error: BaseException) -> None:
         text = str(error)
-        if not isinstance(error, _Relayed):
+        if not isinstance(error, _TeamError):
             text = f"{self.names[self.rank]} failed: {text or type(error).__name__}"
         fault = error._fault if isinstance(error, CheckpointError) else Fault.OTHER
         if not getattr(error, "unreachable", False):
             try:
                 self.send({"failure": text, "fault": fault.name})
-            except _Relayed as unheard:
-                error.__context__ = error.__context__ or unheard
+            except _TeamError as send_error:
+                error.__context__ = error.__context__ or send_error
 
-    def _reach(self, request: Any, *arguments: Any) -> Any:
+    def _request(self, request: Any, *arguments: Any) -> Any:
         try:
             return request(*arguments)
         except ConnectionError as error:
-            lost = _Relayed(
+            lost = _TeamError(
                 f"{self.names[0]}, which coordinates, died or stalled: {error}", Fault.TIMEOUT
             )
             lost.unreachable = True
             raise lost from None
 
 
-class _Relayed(CheckpointError):
-    """A failure whose message names its worker already."""
+class _TeamError(CheckpointError):
+    """A failure whose message already names the worker that it came from."""
 
     unreachable = False
 
 
-_Relayed.__name__ = _Relayed.__qualname__ = "CheckpointError"
+_TeamError.__name__ = _TeamError.__qualname__ = "CheckpointError"

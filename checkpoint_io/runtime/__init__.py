@@ -1,1 +1,1 @@
-"""Threads, background work and the settings that bound them."""
+"""Threads, background work, and the settings that limit them."""

@@ -1,4 +1,4 @@
-"""The process's background save, and whoever waits for it."""
+"""Runs the process's saves in the background, one at a time, and waits for them."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ _is_saving = contextvars.ContextVar("is_saving", default=False)
 
 
 class _Save(Future[str]):
-    """A future that knows whether anyone has seen its failure.
+    """The future of a background save. `seen` is whether any caller has received its outcome.
 
-    It answers from its task, so that a signal handler can wait for a save that is being waited for.
+    It waits on its task and not on the future's lock, so a signal handler can wait for it while
+    the interrupted code is waiting too.
     """
 
     def __init__(self, job: Callable[[], object], prefix: str) -> None:
@@ -32,8 +33,8 @@ class _Save(Future[str]):
         self.seen = False
         self.starter = threading.current_thread()
         self._prefix = prefix
-        # A signal handler may have started one while this one was being prepared.
-        jobs = [job, *(save.task.wait for save in _lane.pending)]
+        # A signal handler may have started another save while this save was being prepared.
+        jobs = [job, *(save.task.wait for save in _queue.pending)]
         self.task: Task[None] = Task(lambda: self._run(jobs), self._publish)
 
     def _run(self, jobs: list[Callable[[], object]]) -> None:
@@ -70,32 +71,34 @@ class _Save(Future[str]):
         return self.task.error
 
 
-class _Lane:
+class _SaveQueue:
+    """The saves that nobody has waited for yet. `lock` is held while a save is being prepared."""
+
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.turn = threading.RLock()
+        self.lock = threading.RLock()
         self.pending: list[_Save] = []
 
 
-_lane = _Lane()
+_queue = _SaveQueue()
 
 
 def wait(insist: bool = False) -> None:
-    """Waits for the pending save, and raises its failure unless that has been seen.
+    """Waits for the pending saves, and raises any failure that no caller has seen.
 
-    Unless we `insist`, a failure is left for the thread that started the save. It would be lost on
-    another, and in a signal handler it would prevent the last save.
+    Without `insist`, a failure is left for the thread that started the save. It would be lost on
+    another thread, and in a signal handler it would prevent the last save.
     """
-    for save in () if _is_saving.get() else list(_lane.pending):
+    for save in () if _is_saving.get() else list(_queue.pending):
         save.task.wait()
         if save.task.error is not None and not (save.seen or insist):
-            is_theirs = save.starter is not threading.current_thread() and save.starter.is_alive()
-            if is_theirs or in_signal_handler():
+            is_foreign = save.starter is not threading.current_thread() and save.starter.is_alive()
+            if is_foreign or in_signal_handler():
                 continue
         with contextlib.suppress(ValueError):  # Another waiter was first.
-            _lane.pending.remove(save)
+            _queue.pending.remove(save)
         if not save.seen:
             save.result()
 
@@ -105,14 +108,14 @@ def save(
 ) -> Future[str] | None:
     """Waits as `wait` does, calls `prepare` on this thread, and runs the function that it returns.
 
-    In the background, that runs on a thread which the interpreter waits for at exit.
+    With `in_background`, the function runs on a thread that the interpreter waits for at exit.
     """
     if _is_saving.get():  # A write callback saves again; it is in the background already.
         prepare()()
         finished: Future[str] = Future()
         finished.set_result(prefix)
         return finished
-    with _lane.turn:  # Not through a generator, which Ctrl-C could leave holding the lock.
+    with _queue.lock:  # Not through a generator, which Ctrl-C could leave holding the lock.
         wait()
         write = prepare()
         if in_background:
@@ -124,11 +127,11 @@ def save(
 def _start(future: _Save) -> _Save:
     try:
         future.task.start("shardwright-save")
-        _lane.pending.append(future)
+        _queue.pending.append(future)
     except BaseException:
         future.task.cancel()
         future.seen = True
-        _lane.pending.append(future)
+        _queue.pending.append(future)
         raise
     return future
 
@@ -143,15 +146,15 @@ def _report_at_exit() -> None:
 
 
 def outlast_executors() -> None:
-    """Waits before Python stops its thread pools, on which the object stores' clients rely."""
-    for future in list(_lane.pending):
+    """Waits for pending saves before Python stops the thread pools that store clients rely on."""
+    for future in list(_queue.pending):
         future.task.wait()
 
 
-# These hooks run last first, and `concurrent.futures.thread` has added its own by now.
+# These hooks run in reverse order, and `concurrent.futures.thread` has registered its own.
 if register := getattr(threading, "_register_atexit", None):
     register(outlast_executors)
 
 if hasattr(os, "register_at_fork"):
     # A forked child has no such thread to wait for.
-    os.register_at_fork(after_in_child=_lane.reset)
+    os.register_at_fork(after_in_child=_queue.reset)

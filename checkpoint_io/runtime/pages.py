@@ -16,7 +16,7 @@ HUGE_PAGE = 2 << 20
 
 
 def prefer_huge(untouched: NDArray[Any]) -> None:
-    """Has the whole huge pages inside a contiguous array made as such. It is only a hint."""
+    """Hints that the aligned part of a contiguous, untouched array should use huge pages."""
     address = untouched.ctypes.data
     start = address + -address % HUGE_PAGE
     length = (address + untouched.nbytes - start) // HUGE_PAGE * HUGE_PAGE
@@ -27,7 +27,7 @@ def prefer_huge(untouched: NDArray[Any]) -> None:
 
 @functools.cache
 def libc() -> Any:
-    """The C library: Python's `mmap` holds the GIL, and knows only the memory that it made."""
+    """The C library. Python's `mmap` holds the GIL, and works only on its own mappings."""
     library = ctypes.CDLL(None, use_errno=True)
     pointer, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     library.mmap.argtypes = [pointer, size, number, number, number, ctypes.c_long]

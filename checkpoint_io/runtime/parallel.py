@@ -23,7 +23,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 Bytes = NDArray[np.uint8]
 
-_CROWD = 128
+_MANY_STEPS = 128
 
 
 class Scratch:
@@ -33,7 +33,7 @@ class Scratch:
         self._buffer: Bytes = np.empty(0, np.uint8)
 
     def take(self, nbytes: int) -> Bytes:
-        """The first `nbytes` of the buffer, whatever they held."""
+        """The first `nbytes` of the buffer, uninitialized."""
         if nbytes > self._buffer.size:
             self._buffer = _allocate(nbytes)
         return self._buffer[:nbytes]
@@ -52,19 +52,19 @@ def _allocate(nbytes: int) -> Bytes:
 class CrowdLock:
     """Lets one thread at a time work through a job of many tiny steps.
 
-    Each step lets go of the GIL, and threads that pass it back and forth are slower than one.
+    Each step releases the GIL, and threads that pass it back and forth are slower than one.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
 
     def guard(self, steps: int) -> contextlib.AbstractContextManager[object]:
-        """The lock, if a job of a few MiB has that many steps."""
-        return self._lock if steps > _CROWD else contextlib.nullcontext()
+        """The lock if `steps` is many for a job of a few MiB, or else a null context."""
+        return self._lock if steps > _MANY_STEPS else contextlib.nullcontext()
 
 
 def _start(name: str, job: Callable[[], None], daemon: bool = False) -> threading.Thread:
-    """Starts a thread with this one's context variables, which tell what task it works for."""
+    """Starts a thread with the caller's context variables, which identify the current task."""
     inherit = contextvars.copy_context().run
     thread = threading.Thread(target=inherit, args=(job,), name=name, daemon=daemon)
     thread.start()
@@ -72,7 +72,7 @@ def _start(name: str, job: Callable[[], None], daemon: bool = False) -> threadin
 
 
 def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads: int) -> None:
-    """Does every job, taking them in order, and raises the first failure.
+    """Runs `work` on every job, starting them in order, and raises the first failure.
 
     No thread outlives the call. An executor would not do: it takes all jobs at once, and refuses
     work while the interpreter waits to exit.
@@ -116,10 +116,10 @@ def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads:
         raise min(failures, key=lambda error: isinstance(error, Exception))
 
 
-def within(seconds: float, job: Callable[[], Result], sign: Callable[[], object] = int) -> Result:
+def within(seconds: float, job: Callable[[], Result], poll: Callable[[], object] = int) -> Result:
     """Runs a call that cannot be cancelled, and abandons it with a `TimeoutError` if it hangs.
 
-    The time starts again whenever the value of `sign` changes.
+    The timeout restarts whenever `poll` returns a new value.
     """
     outcome: Future[Result] = Future()
 
@@ -133,10 +133,10 @@ def within(seconds: float, job: Callable[[], Result], sign: Callable[[], object]
         _start("shardwright-watched", run, daemon=True)
     except RuntimeError:  # Python 3.12 starts no thread while it exits.
         return job()
-    last, deadline = sign(), time.monotonic() + seconds
+    last, deadline = poll(), time.monotonic() + seconds
     while not wait([outcome], min(seconds / 4, 1)).done:
         stop_if_cancelled()
-        if (now := sign()) != last:
+        if (now := poll()) != last:
             last, deadline = now, time.monotonic() + seconds
         elif time.monotonic() > deadline:
             raise TimeoutError

@@ -40,7 +40,7 @@ class Settings:
         *,
         snapshot: SnapshotPlace = "auto",
     ) -> Settings:
-        """Checks what a user passed."""
+        """Validates a user's arguments, and returns them as settings."""
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be a function of (done, total), but is {progress!r}.")
         if storage_options is not None and not isinstance(storage_options, Mapping):
@@ -54,7 +54,7 @@ class Settings:
 
 
 class Meter:
-    """Adds up the bytes that threads have moved, and reports them one call at a time."""
+    """A progress counter for several threads. A lock keeps `progress` calls from overlapping."""
 
     def __init__(self, progress: Progress | None, total: int) -> None:
         self._progress = progress
@@ -63,13 +63,13 @@ class Meter:
         self._lock = threading.Lock()
 
     def add(self, nbytes: int) -> None:
-        """Counts some more bytes."""
+        """Adds to the bytes done, and reports the new count."""
         if self._progress is not None:
             with self._lock:
                 self._done = min(self._done + nbytes, self._total)
                 self._progress(self._done, self._total)
 
     def finish(self) -> None:
-        """Reports the end, if estimates left the count short of it."""
+        """Reports completion, if estimates left the count short of the total."""
         if self._done < self._total:
             self.add(self._total)

@@ -36,21 +36,24 @@ class Cancelled(BaseException):
 
 
 class Task(Generic[Result]):
-    """One call on a new thread, which has the context variables of the thread that made it."""
+    """A call on a new thread, which has the context variables of the thread that made the task.
 
-    def __init__(self, job: Callable[[], Result], then: Callable[[], object] = int) -> None:
+    The job runs at most once, and `done` is set last. Then `on_done` runs on the same thread.
+    """
+
+    def __init__(self, job: Callable[[], Result], on_done: Callable[[], object] = int) -> None:
         self.done = False
         self.error: BaseException | None = None
         self.cancelled = False
         self._jobs = [job]  # Taken by the thread, or by `cancel` if that comes first.
-        self._then = then
+        self._on_done = on_done
         self._context = contextvars.copy_context()
         self._process = os.getpid()
         self._ending = threading.Lock()
         self._ending.acquire()
 
     def start(self, name: str) -> None:
-        """Starts the thread. Where Python starts no more threads, it does the work here and now."""
+        """Starts the thread. If Python can start no more threads, runs the job on the caller's."""
 
         def launch() -> None:
             try:
@@ -79,7 +82,7 @@ class Task(Generic[Result]):
             self.error = error
         self.done = True
         self._ending.release()
-        self._context.run(self._then)
+        self._context.run(self._on_done)
 
     def cancel(self) -> None:
         """Makes the job stop at its next `stop_if_cancelled`, or never begin."""
@@ -91,7 +94,7 @@ class Task(Generic[Result]):
         self.error, self.done = Cancelled(), True
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Waits for the end, and returns whether it came in time."""
+        """Waits for the job to end, and returns whether it ended in time."""
         deadline = None if seconds is None else time.monotonic() + seconds
         while not self.done:
             if os.getpid() != self._process:
@@ -105,17 +108,17 @@ class Task(Generic[Result]):
         return True
 
     def result(self) -> Result:
-        """What the finished job returned or raised."""
+        """Returns the finished job's result, or raises its error."""
         if self.error is not None:
             raise self.error
         return self._value
 
 
 def shielded(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Makes a function run where signal handlers cannot interrupt it, although they run on time.
+    """Makes a function run off the main thread, so that signal handlers run but cannot cut into it.
 
-    If a handler raises, the job is cancelled, and the error passes on once the job has cleaned up.
-    A second one passes on at once, and the job cleans up by itself.
+    If a handler raises, the job is cancelled, and the error propagates once the job has cleaned up.
+    A second error propagates at once, and the job cleans up by itself.
     """
 
     @functools.wraps(job)
@@ -137,7 +140,7 @@ def shielded(job: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def stop_if_cancelled() -> None:
-    """Raises `Cancelled` if the caller of this task has given up."""
+    """Raises `Cancelled` if the current task has been cancelled."""
     task = _current.get()
     if task is not None and task.cancelled:
         raise Cancelled("interrupted")
@@ -147,6 +150,6 @@ def in_signal_handler() -> bool:
     """Whether this call comes from a signal handler, which has interrupted unrelated code."""
     codes = set()
     for handler in filter(callable, map(signal.getsignal, signal.valid_signals())):
-        function: Any = getattr(handler, "func", handler)  # Of a `functools.partial`.
+        function: Any = getattr(handler, "func", handler)  # Unwraps a `functools.partial`.
         codes.add(getattr(function, "__code__", None) or getattr(function.__call__, "__code__", 0))
     return any(frame.f_code in codes for frame, _ in traceback.walk_stack(inspect.currentframe()))

@@ -1,4 +1,4 @@
-"""Places that keep checkpoints."""
+"""Storage backends, and `locate`, which finds the backend for a path or URL."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def scheme_of(path: str) -> str:
 
 
 def spelled(given: str, located: str) -> str:
-    """A path as the user gave it, unless a `chdir` has made that lead elsewhere."""
+    """The path as the user gave it, or the located path if a `chdir` has changed its meaning."""
     if scheme_of(given) or os.path.isabs(given):
         return given
     try:
@@ -60,7 +60,7 @@ def spelled(given: str, located: str) -> str:
 
 
 def local_path(url: str) -> str:
-    """The path in a file:// URL. As in TensorFlow, its host does not count."""
+    """The path in a file:// URL. As in TensorFlow, the host is ignored."""
     return "/" + url.removeprefix("file://").partition("/")[2]
 
 
@@ -70,7 +70,7 @@ def can_save(path: str) -> bool:
 
 
 def can_locate(path: str) -> bool:
-    """Whether `locate` knows the path's scheme, if only for reading."""
+    """Whether `locate` knows the path's scheme, at least for reading."""
     if can_save(path):
         return True
     from checkpoint_io.storage.read_only import is_known
@@ -79,7 +79,7 @@ def can_locate(path: str) -> bool:
 
 
 def locate(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Location:
-    """Finds the storage for a path. A local path is made absolute, to outlast a `chdir`."""
+    """Finds the storage for a path. A local path is made absolute, to survive a `chdir`."""
     text = os.fsdecode(path)
     if scheme_of(text) not in ("", "file"):
         return _locate_url(text, storage_options or {})

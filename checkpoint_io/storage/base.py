@@ -1,4 +1,4 @@
-"""What the engine needs from a place that keeps files. Failures are `OSError`s."""
+"""The interfaces that a storage backend implements. Failures are `OSError`s."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ShardFile(abc.ABC):
 
     @property
     def finishes_late(self) -> bool:
-        """Whether `finish` would hold up other files' writes, and gains nothing by being early."""
+        """Whether to defer `finish`, since it would delay other files' writes for no gain."""
         return False
 
     @abc.abstractmethod
@@ -43,11 +43,11 @@ class ShardFile(abc.ABC):
 
     @abc.abstractmethod
     def discard(self) -> None:
-        """Lets go of a file that will not be finished."""
+        """Releases a file that will not be finished."""
 
 
 class Staging(abc.ABC):
-    """Where the data files of an uncommitted checkpoint go."""
+    """The place where the data files of an uncommitted checkpoint are written."""
 
     @property
     def takes_any_order(self) -> bool:
@@ -60,9 +60,9 @@ class Staging(abc.ABC):
 
     @abc.abstractmethod
     def borrow(self, shard: int, path: str, size: int) -> OSError | None:
-        """Makes a data file from one in the same storage, without moving its bytes through here.
+        """Makes a data file by a link or a server-side copy of `path`, in the same storage.
 
-        The new file outlasts the old. Returns the refusal if there is one, and then makes nothing.
+        The new file survives the old. If the storage refuses, returns its error and makes nothing.
         """
 
     @abc.abstractmethod
@@ -71,12 +71,12 @@ class Staging(abc.ABC):
 
 
 class Transaction(Staging):
-    """One attempt to put a checkpoint at a prefix."""
+    """An attempt to save a checkpoint at a prefix."""
 
     @property
     @abc.abstractmethod
     def token(self) -> str:
-        """What other processes need to `join` this attempt, and no other."""
+        """The identifier with which other processes `join` this attempt."""
 
     @abc.abstractmethod
     def commit(self, index_for: IndexFor) -> None:
@@ -84,7 +84,7 @@ class Transaction(Staging):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Removes whatever the checkpoint now at the prefix does not need. Never raises."""
+        """Removes the files that the checkpoint at the prefix does not use. Never raises."""
 
 
 class Folders(abc.ABC):
@@ -104,10 +104,10 @@ class Folders(abc.ABC):
 
     @abc.abstractmethod
     def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
-        """Writes a small file in one step.
+        """Writes a small file atomically.
 
-        Updates take turns where there are locks. In a store, `new_data` is called again if another
-        update has come in between.
+        Updates are serialized where there are locks. In an object store, `new_data` is called
+        again if another update came in between.
         """
 
     @abc.abstractmethod
@@ -115,13 +115,13 @@ class Folders(abc.ABC):
         """Removes a checkpoint, index first."""
 
     def read(self, path: str, offset: int, size: int) -> bytes:
-        """Some bytes of a file."""
+        """Reads a range of a file."""
         buffer = bytearray(size)
         self.read_into(path, offset, [buffer])
         return bytes(buffer)
 
     def read_whole(self, path: str) -> bytes:
-        """A small file, even if it is being replaced."""
+        """Reads all of a small file, even while it is being replaced."""
         while True:
             size = self.size(path)
             try:
@@ -147,7 +147,7 @@ class Storage(Folders):
     read_threads: int
     write_threads: int
     read_bytes: int
-    # How many times the bytes of a request are in memory while it is under way.
+    # How many copies of a request's bytes are in memory while it is under way.
     copies = 1
     # Unneeded bytes that are cheaper to read than to skip with another request.
     gap_bytes: int
@@ -160,10 +160,10 @@ class Storage(Folders):
 
     @abc.abstractmethod
     def stamp(self, path: str) -> Stamp:
-        """Describes a file. Raises `FileNotFoundError` if there is none."""
+        """A file's size and version. Raises `FileNotFoundError` if there is no file."""
 
     def real_path(self, path: str) -> str:
-        """One spelling for all paths that may lead to one place, to compare them by."""
+        """A canonical form of a path, for comparing paths."""
         return os.path.realpath(path)
 
     def is_uncached(self, path: str, offset: int) -> bool:
@@ -171,15 +171,15 @@ class Storage(Folders):
         return False
 
     def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
-        """Some bytes of a file from the medium itself, past a cache that may hide damage."""
+        """Reads a range of a file past the cache, which may hide damage on the medium."""
         buffer = scratch.take(size)
         self.read_into(path, offset, [buffer])
         return buffer
 
     @abc.abstractmethod
     def begin(self, prefix: str, num_shards: int, durable: bool) -> Transaction:
-        """Starts a save, and clears what dead writers left."""
+        """Starts a save, and removes the files that dead writers left."""
 
     @abc.abstractmethod
     def join(self, prefix: str, token: str, durable: bool) -> Staging:
-        """Takes part in another process's save. Raises `FileNotFoundError` if it is unseen."""
+        """Joins another process's save. Raises `FileNotFoundError` if that is not visible here."""

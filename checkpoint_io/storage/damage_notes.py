@@ -1,9 +1,9 @@
-"""Carries word of damage from a restore to the incremental saves of any process.
+"""Damage notes: marker files that keep the incremental saves of any process from reusing damage.
 
-A folder's note is a random text, which each finding replaces. A checkpoint records the note that
-it was saved under, and is reused only while that stands. So one finding rules out every file that
-is in the folder at the time, whichever checkpoints share it. A file with hard links may
-be known in other folders too, so it also gets a new time, which has the next save check all of it.
+A folder's note is a random text, which is replaced whenever a read finds damage. A checkpoint
+records the note that it was saved under, and is reused only while the note is unchanged. So one
+finding rules out every file in the folder at the time, whichever checkpoints share it. A file with
+hard links may be in other folders too, so its time is updated, and the next save checks all of it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from checkpoint_io.storage.local.store import LocalStorage
 from sharding_policies import log
 
 NAME = ".shardwright-damage"
-UNKNOWN = b"?"  # Equal to no note that is left.
+UNKNOWN = b"?"  # Differs from every real note.
 _LENGTH = 16
 
 # By path, the notes that this process could not write.
@@ -40,30 +40,30 @@ def read(files: Folders, prefix: str) -> bytes:
 
 
 def leave(files: Folders, prefix: str) -> None:
-    """Notes that a checkpoint is damaged, if incremental saves may have a part in it."""
+    """Replaces the folder's note, if incremental saves may share a damaged checkpoint's files."""
     try:
         header = files.header(prefix)
         is_linked = isinstance(files, LocalStorage) and _touch_linked(prefix, header.num_shards)
         if header.lineage is None and not is_linked:
-            return  # The first save to reuse such a one checks every byte that it takes.
+            return  # The first save to reuse such a checkpoint checks every byte that it reuses.
     except (FormatError, FileNotFoundError, NotADirectoryError):
-        return  # It is the index that is lost, and no other checkpoint shares that.
+        return  # The index itself is lost, and no other checkpoint shares an index.
     except OSError as error:
-        log.info("Taking %r for an incremental checkpoint: %r", prefix, error)
+        log.info("Could not read the header of %r; assuming it is incremental: %r", prefix, error)
     path, note = _path(prefix), _new_note()
     try:
         files.update(path, lambda: note, True)
     except OSError as error:
         _unwritten[path] = note
         log.warning(
-            "Could not note the damage in %r: %r. Incremental saves of other processes may reuse "
+            "Could not record the damage in %r: %r. Incremental saves of other processes may reuse "
             "the damaged file until their own checks find it. One full save stops that.",
             *(path, error),
         )
 
 
 def _touch_linked(prefix: str, num_shards: int) -> bool:
-    """Renews the time of the data files that have other names. Returns whether there are any."""
+    """Updates the time of data files that have hard links. Returns whether there are any."""
     found = False
     for path in (entries.data_path(prefix, shard, num_shards) for shard in range(num_shards)):
         if os.path.exists(path) and os.stat(path).st_nlink > 1:

@@ -1,4 +1,4 @@
-"""Tells a live writer from a dead one, where no lock reaches from one machine to another."""
+"""Leases and process checks, which find dead writers where locks do not work across machines."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ RENEW_SECONDS = 120
 
 
 def process_space() -> str:
-    """Equal for two processes only if they can see each other's process ids. Empty if unknown."""
+    """An id that processes share only if they see the same process ids. Empty if unknown."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             return (
@@ -25,8 +25,8 @@ def process_space() -> str:
         return ""
 
 
-def is_running(pid: object) -> bool:
-    """Whether a process of this `process_space` is alive. One that awaits its parent is not."""
+def is_running(pid: int) -> bool:
+    """Whether a process of this `process_space` is alive. A zombie is not."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as status:
             return status.read().rpartition(b") ")[2][:1] not in (b"Z", b"X")
@@ -37,7 +37,7 @@ def is_running(pid: object) -> bool:
 
 
 class Renewal:
-    """Calls `renew` now and then, on a thread of its own, between `start` and `stop`."""
+    """A thread that calls `renew` every `RENEW_SECONDS`, between `start` and `stop`."""
 
     def __init__(self, name: str, renew: Callable[[], None]) -> None:
         self._name, self._renew = name, renew
@@ -45,13 +45,13 @@ class Renewal:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        """Begins to renew."""
+        """Starts the thread."""
         self._thread = threading.Thread(target=self._run, name="shardwright-lease", daemon=True)
         with contextlib.suppress(RuntimeError):  # At exit; the lease then has its full term.
             self._thread.start()
 
     def stop(self) -> None:
-        """Waits for a renewal that is under way, and makes no more."""
+        """Stops the thread, and waits for a renewal that is under way."""
         self._ended.set()
         thread, self._thread = self._thread, None
         if thread is not None and thread.is_alive():

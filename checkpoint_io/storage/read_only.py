@@ -41,15 +41,15 @@ class ReadOnlyStorage(RemoteStorage):
         self._scheme = url.partition("://")[0]
         self._options = dict(options)
         self._clients = PerProcess(lambda: fsspec.core.url_to_fs(url, **self._options)[0])
-        with self._asking():
+        with self._requesting():
             pass  # A missing package or a wrong option shows now.
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[Any]:
+    def _requesting(self) -> Iterator[Any]:
         try:
             fs = self._clients.get()
-            # The others share one connection or one open archive among their calls.
-            with contextlib.nullcontext() if fs.async_impl else _turn(os.getpid(), id(fs)):
+            # Synchronous file systems share one connection or open archive among their calls.
+            with contextlib.nullcontext() if fs.async_impl else _client_lock(os.getpid(), id(fs)):
                 yield fs
         except Exception as error:
             # Over HTTP, every failure to describe a file comes as a FileNotFoundError.
@@ -59,19 +59,19 @@ class ReadOnlyStorage(RemoteStorage):
             raise OSError(_errno(found), without_secrets(found, self._options)) from None
 
     def stamp(self, path: str) -> Stamp:
-        with self._asking() as fs:
+        with self._requesting() as fs:
             fs.invalidate_cache()
             info = fs.info(_inner(path), **_timeout(fs, 0))
         # A web server answers for a folder with a page.
         if info["type"] == "directory" or info.get("mimetype") == "text/html":
             raise FileNotFoundError(errno.ENOENT, "it is a folder")
         if info["size"] is None:
-            raise OSError(errno.EIO, "the server does not tell its size")
+            raise OSError(errno.EIO, "the server does not report its size")
         return Stamp(info["size"], tokenize([info.get(field) for field in _VERSION_FIELDS]))
 
     def _fetch(self, path: str, offset: int, size: int) -> bytes:
         try:
-            with self._asking() as fs:
+            with self._requesting() as fs:
                 span = {"start": offset, "end": offset + size}
                 data: bytes = fs.cat_file(_inner(path), **span, **_timeout(fs, size))
         except OSError as error:
@@ -85,7 +85,7 @@ class ReadOnlyStorage(RemoteStorage):
 
     def names(self, folder: str) -> list[str]:
         try:
-            with self._asking() as fs:
+            with self._requesting() as fs:
                 fs.invalidate_cache()
                 paths = fs.ls(_inner(folder), detail=False, **_timeout(fs, 0))
         except (FileNotFoundError, NotADirectoryError):
@@ -115,7 +115,7 @@ class ReadOnlyStorage(RemoteStorage):
 
 
 @functools.cache
-def _turn(process: int, client: int) -> threading.Lock:
+def _client_lock(process: int, client: int) -> threading.Lock:
     return threading.Lock()
 
 

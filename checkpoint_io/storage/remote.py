@@ -1,4 +1,4 @@
-"""What all storage behind a URL has in common."""
+"""The base class and helpers of all storage behind a URL."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from checkpoint_io.storage.base import Storage
 _SECRET_WORDS = ("key", "secret", "token", "password", "credential", "connection", "authorization")
 SIGNATURE = re.compile(r"(?<=[?&])((?:x-\w+-)?sig(?:nature)?=)[^&\s'\"]*", re.IGNORECASE)
 
-# No client is ever dropped. A forked child that did would close its parent's connections.
+# Clients are kept alive: a forked child that dropped one would close its parent's connections.
 _clients: dict[int, Any] = {}
 
 
@@ -25,13 +25,13 @@ class RemoteStorage(Storage):
 
     read_threads = write_threads = 8
     read_bytes = 8 << 20
-    copies = 3  # Ours, and the client's on its way to or from the socket.
+    copies = 3  # Our buffer, and the client's copies on the way to or from the socket.
     gap_bytes = 256 << 10
     verify_first = False
 
     @abc.abstractmethod
     def _fetch(self, path: str, offset: int, size: int) -> bytes:
-        """Some bytes of a file, or fewer if it ends first."""
+        """Reads a range of a file, which is shorter if the file ends first."""
 
     def size(self, path: str) -> int:
         return self.stamp(path).size
@@ -65,7 +65,7 @@ class PerProcess:
 
 
 def without_secrets(error: Exception, options: Mapping[str, Any]) -> str:
-    """What a client's error says, with no credential in it."""
+    """The message of a client's error, with credentials masked."""
     text = str(getattr(error, "strerror", None) or error) or type(error).__name__
     for secret in _secrets(options):
         text = text.replace(secret, "***")
@@ -82,7 +82,7 @@ def _secrets(options: Mapping[str, Any], secret: bool = False) -> Iterator[str]:
 
 
 def _forget_event_loop() -> None:
-    """Older releases of fsspec would hand a child the loop whose thread is gone."""
+    """Resets fsspec after a fork. Its older releases would keep the loop whose thread is gone."""
     if "fsspec.asyn" in sys.modules:
         sys.modules["fsspec.asyn"].reset_lock()
 

@@ -6,25 +6,30 @@ import random
 
 from sharding_policies.base import ShardingPolicy, require_policy
 from sharding_policies.errors import PolicyError
-from sharding_policies.testing.samples import awkward_cases, simpler_cases
+from sharding_policies.testing.samples import sample_cases, simpler_cases
 
 __all__ = ["check_policy", "virtual_devices"]
 
 
 def check_policy(policy: ShardingPolicy, *, seed: int = 0, cases: int = 40) -> None:
-    """Puts a policy through awkward sets of tensors, and a round trip through TensorFlow's ops.
+    """Tests a policy on edge cases, with a round trip through TensorFlow's own ops.
 
-    The sets hold scalars, empty tensors, strings, dtypes that cannot be cut, partitioned variables,
-    and several devices and tasks. The policy must plan each validly and the same way twice, and
-    the files must read back bit for bit.
+    The cases hold scalars, empty tensors, strings, dtypes that cannot be cut, partitioned
+    variables, and several devices and tasks. The policy must plan each validly and the same way
+    twice, and the files must read back bit for bit.
+
+    Args:
+        policy: The policy to test.
+        seed: The seed of the random cases.
+        cases: The number of random cases, which follow the fixed ones.
 
     Raises:
-        PolicyError: With the smallest failing set that could be found.
+        PolicyError: With the smallest failing set of tensors that could be found.
     """
     from sharding_policies.testing.round_trip import failure_of  # Imports TensorFlow.
 
     require_policy(policy, "policy")
-    for case in awkward_cases(random.Random(seed), cases):
+    for case in sample_cases(random.Random(seed), cases):
         failure = failure_of(policy, case)
         if failure is None:
             continue
@@ -32,19 +37,27 @@ def check_policy(policy: ShardingPolicy, *, seed: int = 0, cases: int = 40) -> N
             ((c, f) for c in simpler_cases(case) if (f := failure_of(policy, c))), None
         ):
             case, failure = smaller
-        tensors = "".join(f"\n  {sample}" for sample in case)
-        raise PolicyError(
-            f"{policy!r} fails on these tensors:{tensors}\n{type(failure).__name__}: {failure}"
-        ) from failure
+        lines = [f"{policy!r} fails on these tensors:", *(f"  {sample}" for sample in case)]
+        lines += f"{type(failure).__name__}: {failure}".splitlines()
+        raise PolicyError(lines) from failure
 
 
 def virtual_devices(
     count: int, device_type: str = "CPU", *, memory_limit_mb: int = 1024
 ) -> list[str]:
-    """Splits the first CPU or GPU into `count` logical devices, and returns their names.
+    """Splits the first CPU or GPU into logical devices.
 
-    Call it before TensorFlow runs anything. Calling it again for as many devices or fewer is fine.
-    `memory_limit_mb` is the memory of each logical GPU.
+    Args:
+        count: The number of devices. A later call may ask for as many or fewer.
+        device_type: "CPU" or "GPU".
+        memory_limit_mb: The memory of each logical GPU.
+
+    Returns:
+        The names of the devices.
+
+    Raises:
+        ValueError: If `count` is below 1, or `device_type` is unknown.
+        RuntimeError: If there is no such device, or TensorFlow has started with fewer.
     """
     import tensorflow as tf
 

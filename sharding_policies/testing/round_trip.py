@@ -21,7 +21,7 @@ from sharding_policies.tf.adapter import TensorShard, cut_tensors
 
 
 def failure_of(policy: ShardingPolicy, case: Sequence[Sample]) -> Exception | None:
-    """What goes wrong when the policy saves these tensors, if anything."""
+    """The error that a round trip of these tensors under the policy raises, if any."""
     values = {sample.key: _values(sample) for sample in case}
     try:
         with warnings_off(), tempfile.TemporaryDirectory() as folder, tf.device("CPU:0"):

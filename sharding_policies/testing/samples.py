@@ -1,4 +1,4 @@
-"""Awkward sets of tensors to try a policy on, and simpler versions of them."""
+"""Sets of tensors to test a policy on, and simpler versions for shrinking a failure."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Sample:
     task: int = 0
 
     def boxes(self) -> list[Box]:
-        """The parts, which are not empty unless the tensor is."""
+        """The box of each part. No part is empty unless the tensor is."""
         if not self.shape or 0 in self.shape:
             return [Box((0,) * len(self.shape), self.shape)]
         rows, *rest = self.shape
@@ -57,7 +57,7 @@ class Sample:
         return f"{self.key!r}: {self.dtype}{list(self.shape)}{parts}{where}"
 
 
-def awkward_cases(rng: random.Random, count: int) -> Iterator[list[Sample]]:
+def sample_cases(rng: random.Random, count: int) -> Iterator[list[Sample]]:
     """Fixed edge cases, then `count` random ones."""
     for dtype in ("float32", "float16", "string"):
         for shape in ((), (0,), (1,), (7,), (2, 0), (5, 3), (3, 1, 4)):

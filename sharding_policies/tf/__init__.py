@@ -1,1 +1,1 @@
-"""Policies under TensorFlow's own saver, and its callbacks under ours."""
+"""Adapters that run our policies in TensorFlow's saver, and its callbacks in our saver."""

@@ -36,7 +36,7 @@ def shard_tensors(policy: Planner, shardables: Sequence[Any]) -> list[TensorShar
 
 
 def cut_tensors(policy: Planner, shardables: Sequence[Any], device: str = "") -> list[TensorShard]:
-    """`shard_tensors` without its guard. It cuts on `device`, or else on each task's CPU."""
+    """`shard_tensors` for any policy. Tensors are cut on `device`, or else on each task's CPU."""
     kept = [(s, info) for s in shardables if (info := storable(describe(s)))]
     layout = lay_out(policy, [info for _, info in kept])
     shards = []
@@ -148,7 +148,7 @@ def _cut(shardable: Any, info: TensorInfo, box: Box, device: str) -> tuple[Any, 
     tensor = shardable.tensor
     spec = format_spec(info.shape, box)
     if box == info.box and (box.size or not shardable.slice_spec):
-        # The same object goes back: a DTensor carries attributes that the saver needs.
+        # Return the original object: a DTensor carries attributes that the saver needs.
         return (shardable.slice_spec if spec else ""), tensor
     with tf.device(device):
         if not box.size:

@@ -83,7 +83,7 @@ class CheckedCallback(tf.train.experimental.ShardingCallback):  # type: ignore[m
 
 
 def _as_stored(shardable: Any, info: TensorInfo) -> Any:
-    """Presents the first part of an empty partitioned tensor as all of it."""
+    """Presents the first part of an empty partitioned tensor as the whole tensor."""
     if info.box.size or not shardable.slice_spec:
         return shardable
     tensor = tf.reshape(shardable.tensor, info.shape)

@@ -41,7 +41,7 @@ class LocalStaging(Staging):
             os.link(os.path.realpath(path), self._staged(shard))
         except OSError as refusal:
             return refusal
-        if self._durable:  # The save that wrote it may not have been.
+        if self._durable:  # The save that wrote the file may not have synced it.
             sync_file(self._staged(shard))
         return None
 
@@ -49,7 +49,7 @@ class LocalStaging(Staging):
         os.unlink(self._staged(shard))
 
     def adopt(self, shard: int, path: str) -> None:
-        """Takes a file that someone else has written in the workspace."""
+        """Moves in a data file that another process has written in the workspace."""
         if self._durable:
             sync_file(path)
         os.replace(path, self._staged(shard))
@@ -79,25 +79,25 @@ class LocalTransaction(LocalStaging, Transaction):
     def commit(self, index_for: IndexFor) -> None:
         base = os.path.basename(self._prefix)
         with self._workspace.exclusive():
-            self._workspace.journal(base)
-            # The old files keep their names for now, and the new stand beside them.
+            self._workspace.write_journal(base)
+            # The old files keep their names for now, and the new files get other names.
             count = self._free_count(base)
             self._move_shards(count)
             is_linked = count != self._count and self._link_back(count)
             self._publish(index_for, count)
             if not is_linked:
-                self._workspace.settle(base, count)
+                self._workspace.remove_old_data(base, count)
             elif self._take_usual_names(index_for):
-                self._workspace.settle(base, self._count)
+                self._workspace.remove_old_data(base, self._count)
 
     def close(self) -> None:
         self._workspace.close()
 
     def _free_count(self, base: str) -> int:
-        """The lowest count for the new files' names that the present index cannot point to."""
+        """The lowest shard count for the new names that the current index cannot refer to."""
         try:
             taken = {self._workspace.live_count(base)}
-        except (FormatError, FileNotFoundError):  # It may be from a later release.
+        except (FormatError, FileNotFoundError):  # The index may be from a later release.
             taken = set(self._workspace.data_files(base).values())
         return next(count for count in itertools.count(self._count) if count not in taken)
 
@@ -106,7 +106,7 @@ class LocalTransaction(LocalStaging, Transaction):
             os.replace(self._staged(shard), entries.data_path(self._prefix, shard, count))
 
     def _link_back(self, count: int) -> bool:
-        """Gives the shards that are named under `count` a second link, if it can."""
+        """Links the shards named for `count` back into the workspace. Returns whether it could."""
         try:
             for shard in range(self._count):
                 os.link(entries.data_path(self._prefix, shard, count), self._staged(shard))

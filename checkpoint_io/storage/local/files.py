@@ -29,7 +29,7 @@ _REFUSED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS, errno.E
 class LocalFile(ShardFile):
     """A data file, opened once, since some mounts upload all of a file at each close.
 
-    Durable ones bypass the page cache, which they would only have to flush.
+    A durable file bypasses the page cache, which would only have to be flushed.
     """
 
     def __init__(self, path: str, size: int, durable: bool) -> None:
@@ -53,7 +53,7 @@ class LocalFile(ShardFile):
 
     @property
     def finishes_late(self) -> bool:
-        # Its bytes have reached the device. What is left is a flush, which files can share.
+        # The bytes have reached the device. Only a flush is left, which files can share.
         return self._direct
 
     def write(self, offset: int, data: Any) -> None:
@@ -150,7 +150,7 @@ def _fallocate() -> Any:
 
 
 def _sync(fd: int, data_only: bool = False) -> None:
-    """On macOS, `fsync` leaves the bytes in the drive's own cache."""
+    """Syncs a file or folder. On macOS, `fsync` alone leaves the bytes in the drive's cache."""
     if sys.platform != "win32" and hasattr(fcntl, "F_FULLFSYNC"):
         try:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
@@ -173,7 +173,7 @@ def write_new(path: str, data: bytes, durable: bool) -> None:
 
 
 def read_direct(path: str, offset: int, size: int, scratch: Scratch) -> Bytes | None:
-    """Reads past the page cache. None if the system does not, or gives only a part."""
+    """Reads past the page cache. Returns None if direct I/O is refused or the read is short."""
     if not _DIRECT:
         return None
     skip = offset % _PAGE
@@ -193,7 +193,7 @@ def read_direct(path: str, offset: int, size: int, scratch: Scratch) -> Bytes | 
 
 
 def sync_file(path: str) -> None:
-    """Makes the bytes of a file durable, whoever wrote them."""
+    """Makes the bytes of a file durable, whichever process wrote them."""
     fd = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         _sync(fd, data_only=True)

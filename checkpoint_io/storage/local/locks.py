@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import sys
 import threading
@@ -20,19 +19,23 @@ if sys.platform != "win32":
 _WAIT_SECONDS = 600
 # Far longer than a writer takes between making a lock file and opening it to all users.
 _GRACE_SECONDS = 1
-# In a row. rclone's write cache answers EIO for a file that another writer is removing.
-_MOST_FAULTS = 200
+# Consecutive EIO errors. rclone's write cache gives EIO for a file that is being removed.
+_MAX_ERRORS = 200
 _UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)
+_NO_LOCKS = (
+    "This file system has no file locks. Saves stay atomic, but do not let two writers share a "
+    "prefix."
+)
 
 _open_locks: set[FileLock] = set()
-# Keeps a fork from seeing half a change to the set. No file is touched under it, since a mount
-# that hangs would then hold up the saves to every other.
+# Keeps a fork from seeing half a change to the set. No file is touched under this lock, since a
+# mount that hangs would then block the saves to every other mount.
 _forking = threading.RLock()
 _forks = 0
 
 
 class FileLock:
-    """An exclusive lock on a file, which is made if need be."""
+    """An exclusive `flock` on a file. Each instance is for one thread; a forked child closes it."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -40,7 +43,7 @@ class FileLock:
         self.supported = True
 
     def try_acquire(self, create: bool = True) -> bool:
-        """Takes the lock unless someone holds it. Succeeds where locks are not `supported`."""
+        """Takes the lock unless it is held. Always succeeds where locks are not `supported`."""
         held = False
         try:
             if create:
@@ -55,7 +58,7 @@ class FileLock:
         except OSError as error:
             if error.errno in _UNSUPPORTED:
                 self.supported = False
-                _warn_unsupported()
+                log.warning(_NO_LOCKS, once=True)
                 return True
             if error.errno not in (errno.EAGAIN, errno.ESTALE):
                 raise
@@ -82,11 +85,11 @@ class FileLock:
             with _forking:
                 self._fd = fd
                 _open_locks.add(self)
-                if forks == _forks:  # Otherwise a child may have a copy that it does not know of.
+                if forks == _forks:  # Otherwise a child may hold an untracked copy.
                     return fd
 
     def release(self) -> None:
-        """Lets go, if held."""
+        """Releases the lock, if it is held."""
         if self._fd is not None and sys.platform != "win32":
             # Closing alone would not release it while a child that C code forked has a copy.
             with contextlib.suppress(OSError):  # Not held, or not supported.
@@ -94,7 +97,7 @@ class FileLock:
         self.close()
 
     def close(self) -> None:
-        """Drops this process's descriptor."""
+        """Closes this process's descriptor."""
         with _forking:
             fd, self._fd = self._fd, None
             _open_locks.discard(self)
@@ -105,7 +108,7 @@ class FileLock:
 def _is_removed(fd: int) -> bool:
     """Whether Linux lists an open file as removed.
 
-    Its status does not tell on rclone, where files of one path all have one inode number.
+    `fstat` does not show this on rclone, where all files of one path have one inode number.
     """
     try:
         return os.readlink(f"/proc/self/fd/{fd}").endswith(" (deleted)")
@@ -114,7 +117,7 @@ def _is_removed(fd: int) -> bool:
 
 
 def _create_for_all(path: str) -> None:
-    """Makes a lock file that other users can take over, unless there is one."""
+    """Creates a lock file that other users can open, unless the file exists."""
     with contextlib.suppress(FileExistsError):
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
@@ -149,23 +152,23 @@ def holding(path: str) -> Iterator[None]:
 
 def _wait_for(lock: FileLock, path: str) -> None:
     start = readable = time.monotonic()
-    faults = 0
+    errors = 0
     while True:
         try:
             if lock.try_acquire():
                 return
-            readable, faults = time.monotonic(), 0
+            readable, errors = time.monotonic(), 0
         except PermissionError:
             if not os.path.lexists(path):
                 raise
             if time.monotonic() - readable > _GRACE_SECONDS:
-                # Its maker was killed before it opened the file to all, and so never locked it.
+                # The file's creator was killed before it set the mode, and so never locked it.
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
                 readable = time.monotonic()
         except OSError as error:
-            faults += 1
-            if error.errno != errno.EIO or faults > _MOST_FAULTS:
+            errors += 1
+            if error.errno != errno.EIO or errors > _MAX_ERRORS:
                 raise
         waited = time.monotonic() - start
         if waited > _WAIT_SECONDS:
@@ -175,14 +178,6 @@ def _wait_for(lock: FileLock, path: str) -> None:
         time.sleep(0.005)
 
 
-@functools.cache
-def _warn_unsupported() -> None:
-    log.warning(
-        "This file system has no file locks. Saves stay atomic, but do not let two writers share "
-        "a prefix."
-    )
-
-
 def _count_fork() -> None:
     global _forks
     _forking.acquire()
@@ -190,7 +185,7 @@ def _count_fork() -> None:
 
 
 def _close_in_child() -> None:
-    """A child's copies would keep the locks held after the parent has been killed."""
+    """Closes a forked child's descriptors, which would keep the locks if the parent died."""
     for lock in list(_open_locks):
         lock.close()
     _forking.release()

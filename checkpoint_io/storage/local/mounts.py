@@ -1,4 +1,4 @@
-"""What kind of file system a folder is on, as far as Linux tells."""
+"""The kind of file system that holds a folder, from Linux's mount table."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _SHARED_DISKS = ("beegfs", "ceph", "gpfs", "lustre", "nfs", "nfs4", "wekafs")
 
 
 class Mount(NamedTuple):
-    """One mount. Its fields are empty where the system does not list its mounts."""
+    """A row of the mount table. Its fields are empty where the system has no such table."""
 
     point: str = ""
     kind: str = ""
@@ -20,7 +20,7 @@ class Mount(NamedTuple):
 
     @property
     def may_be_shared(self) -> bool:
-        """Whether it is listed as something other than a disk of this machine."""
+        """Whether the mount is known to be something other than a disk of this machine."""
         return bool(self.kind) and self.kind not in _DISKS
 
     @property
@@ -29,7 +29,7 @@ class Mount(NamedTuple):
         return self.kind in _DISKS + _SHARED_DISKS
 
     def url_of(self, path: str) -> str:
-        """The URL that a path would have if this mounts a whole bucket, as far as that is known."""
+        """The URL of a path, assuming a whole bucket is mounted. Unknown parts are in capitals."""
         inside = os.path.relpath(os.path.realpath(path), self.point or os.path.dirname(path))
         rest = "" if inside == "." else inside
         if self.kind == "fuse.gcsfuse":
@@ -42,7 +42,7 @@ class Mount(NamedTuple):
 def mount_of(path: str) -> Mount:
     """The mount that holds a path."""
     path, found = os.path.join(os.path.realpath(path), ""), Mount()
-    for mount in _mounts():  # Of two at one point, the later hides the earlier.
+    for mount in _mounts():  # Of two mounts at one point, the later hides the earlier.
         if path.startswith(os.path.join(mount.point, "")) and len(mount.point) >= len(found.point):
             found = mount
     return found
@@ -58,5 +58,5 @@ def _mounts() -> list[Mount]:
 
 
 def _text(field: bytes) -> str:
-    """The table has octal escapes for spaces and backslashes."""
+    """Decodes a field of the mount table, which has octal escapes for spaces and backslashes."""
     return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))

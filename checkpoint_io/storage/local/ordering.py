@@ -1,4 +1,4 @@
-"""Puts the windows of a file in order, for mounts that stream a file or take no other writes."""
+"""Puts the windows of a file in order, for mounts that accept only sequential writes."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import threading
 from collections.abc import Callable
 from typing import IO
 
-_PATIENCE_SECONDS = 1.0
+_STALL_SECONDS = 1.0
 _STEP_BYTES = 1 << 20
 
 
 class InOrder:
-    """Hands windows that arrive in any order to `append`, one after another.
+    """Passes windows that arrive in any order to `append`, in the order of their offsets.
 
-    An early window waits for its turn. The one before it may never come, if its thread has failed,
-    or only in a later batch of a reshard. So while nothing moves, early windows are parked in a
-    temporary file instead, and the thread that closes the gap appends them.
+    An early window waits for its turn. Its predecessor may never come, if a thread has failed, or
+    come only in a later batch of a reshard. So while nothing is written, early windows spill to a
+    temporary file, and the thread that closes the gap appends them. `_changed` guards the state;
+    the one thread that has set `_appending` calls `append` outside it.
     """
 
     def __init__(self, append: Callable[[memoryview], None]) -> None:
@@ -25,22 +26,22 @@ class InOrder:
         self._appending = False
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
-        self._parked: dict[int, tuple[int, int]] = {}  # By offset: its place in `_spill`, and size.
-        self._spill: IO[bytes] | None = None
+        self._spilled: dict[int, tuple[int, int]] = {}  # Offset to spill position and size.
+        self._spill_file: IO[bytes] | None = None
 
     def write(self, offset: int, data: memoryview) -> None:
-        """Returns once the window is written or parked."""
+        """Returns once the window is written or spilled."""
         with self._changed:
             if not self._await_turn(offset):
-                self._park(offset, data)
+                self._write_spill(offset, data)
                 return
             self._appending = True
         try:
             self._append(data)
             end = offset + len(data)
-            while parked := self._advance(end):
-                self._unpark(*parked)
-                end += parked[1]
+            while spilled := self._advance(end):
+                self._append_spilled(*spilled)
+                end += spilled[1]
         except BaseException as error:
             with self._changed:
                 self._failure = error
@@ -48,9 +49,9 @@ class InOrder:
             raise
 
     def close(self) -> None:
-        """Drops whatever is still parked."""
-        if self._spill is not None:
-            self._spill.close()
+        """Discards the windows that are still spilled."""
+        if self._spill_file is not None:
+            self._spill_file.close()
 
     def _await_turn(self, offset: int) -> bool:
         while self._failure is None:
@@ -59,27 +60,27 @@ class InOrder:
             elif offset == self._end:
                 return True
             else:
-                has_moved = not self._parked and self._changed.wait(_PATIENCE_SECONDS)
+                has_moved = not self._spilled and self._changed.wait(_STALL_SECONDS)
                 if not has_moved and not self._appending and offset != self._end:
                     return False
         raise self._failure
 
     def _advance(self, end: int) -> tuple[int, int] | None:
-        """Gives the parked window that starts at `end`, or else passes the turn on."""
+        """Returns the spilled window that starts at `end`, or else wakes the waiting threads."""
         with self._changed:
-            if end in self._parked:
-                return self._parked.pop(end)
+            if end in self._spilled:
+                return self._spilled.pop(end)
             self._end, self._appending = end, False
             self._changed.notify_all()
             return None
 
-    def _park(self, offset: int, data: memoryview) -> None:
-        self._spill = self._spill or tempfile.TemporaryFile()  # noqa: SIM115
-        self._parked[offset] = self._spill.seek(0, 2), len(data)
-        self._spill.write(data)
+    def _write_spill(self, offset: int, data: memoryview) -> None:
+        self._spill_file = self._spill_file or tempfile.TemporaryFile()  # noqa: SIM115
+        self._spilled[offset] = self._spill_file.seek(0, 2), len(data)
+        self._spill_file.write(data)
 
-    def _unpark(self, place: int, size: int) -> None:
-        assert self._spill is not None
-        self._spill.seek(place)  # Nothing is parked while a thread appends.
+    def _append_spilled(self, place: int, size: int) -> None:
+        assert self._spill_file is not None
+        self._spill_file.seek(place)  # Nothing is spilled while a thread appends.
         for done in range(0, size, _STEP_BYTES):
-            self._append(memoryview(self._spill.read(min(_STEP_BYTES, size - done))))
+            self._append(memoryview(self._spill_file.read(min(_STEP_BYTES, size - done))))

@@ -1,4 +1,4 @@
-"""A workspace's name says who made it, so that others can tell whether that writer is dead.
+"""A workspace's name identifies its writer, so that others can find out whether it is dead.
 
 A free lock alone does not show that. On gcsfuse, and on NFS or Lustre with some options, a lock
 reaches only the processes that use the same mount on the same machine.
@@ -28,14 +28,14 @@ def new_name(folder: str) -> str:
 
 
 def is_known_dead(workspace: str, has_locks: bool) -> bool:
-    """Whether a workspace, whose lock is free, was made on this machine by a writer now gone."""
+    """Whether a workspace with a free lock was made on this machine by a writer that has ended."""
     folder, name = os.path.split(workspace)
     made = NAME.fullmatch(name)
     if made is None or made["host"] != _host():
         return False
     if made["space"] == _space(folder) and leases.process_space():
         return int(made["pid"]) == os.getpid() or not leases.is_running(made["pid"])
-    # From before a restart or from another container, or from a machine with the same name.
+    # The writer is from before a restart, another container, or a machine of the same name.
     return has_locks and not mount_of(folder).may_be_shared
 
 
@@ -45,7 +45,7 @@ def has_expired(workspace: str, now: float) -> bool:
     for name in os.listdir(workspace):
         with contextlib.suppress(FileNotFoundError):
             times.append(os.lstat(os.path.join(workspace, name)).st_mtime)
-    # The folder's own time comes last, since mounts of buckets make one up.
+    # The folder's own time is the last resort, since mounts of buckets invent it.
     return now - max(times, default=os.stat(workspace).st_mtime) > leases.LEASE_SECONDS
 
 

@@ -24,7 +24,7 @@ _FAILED = ctypes.c_void_p(-1).value
 def prefetch(fd: int, offset: int, size: int) -> None:
     """Waits until the huge pages under a large range are cached.
 
-    It is only a hint: the read that follows fetches what is missing, and reports any real fault.
+    This is only a hint: the read that follows fetches what is missing, and reports real errors.
     """
     if size < HUGE_PAGE or sys.platform != "linux":
         return
@@ -36,8 +36,8 @@ def prefetch(fd: int, offset: int, size: int) -> None:
         log.info("Reading without huge pages: %r", error, once=True)
 
 
-def lacks(path: str, offset: int) -> bool:
-    """Whether the cache is known to lack the page at an offset."""
+def is_uncached(path: str, offset: int) -> bool:
+    """Whether the page at an offset is known not to be in the cache."""
     if sys.platform != "linux":
         return False
     fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -64,11 +64,11 @@ def _mapped(fd: int, start: int, length: int) -> Iterator[int]:
 def _fault_in(fd: int, start: int, length: int) -> None:
     with _mapped(fd, start, length) as address:
         pages = range(address, address + length, HUGE_PAGE)
-        # Of another user's file, the kernel may call every page cached.
+        # For another user's file, the kernel may report every page as cached.
         if os.geteuid() in (0, os.fstat(fd).st_uid) and all(map(_is_cached, pages)):
             return
         _require(not libc().madvise(address, length, mmap.MADV_HUGEPAGE))
-        _require(not libc().madvise(address, length, mmap.MADV_RANDOM))  # One for each fault.
+        _require(not libc().madvise(address, length, mmap.MADV_RANDOM))  # No readahead.
         for page in pages:
             _require(not libc().madvise(page, mmap.PAGESIZE, _MADV_POPULATE_READ))
 

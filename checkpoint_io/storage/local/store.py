@@ -1,4 +1,4 @@
-"""Local and mounted file systems."""
+"""The storage backend for local and mounted file systems."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class LocalStorage(Storage):
                     view = view[count:]
 
     def is_uncached(self, path: str, offset: int) -> bool:
-        return page_cache.lacks(path, offset)
+        return page_cache.is_uncached(path, offset)
 
     def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
         data = read_direct(path, offset, size, scratch)
@@ -82,10 +82,10 @@ class LocalStorage(Storage):
     def delete(self, prefix: str) -> None:
         base = os.path.basename(prefix)
         with self._workspace(prefix, durable=False) as workspace, workspace.exclusive():
-            workspace.journal(base)  # If we die, the next save removes the data files.
+            workspace.write_journal(base)  # If we die, the next save removes the data files.
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(entries.index_path(prefix))
-            workspace.settle(base, NO_INDEX)
+            workspace.remove_old_data(base, NO_INDEX)
 
     @contextlib.contextmanager
     def _workspace(self, path: str, durable: bool) -> Iterator[Workspace]:
@@ -99,5 +99,5 @@ class LocalStorage(Storage):
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """Opening a named pipe would otherwise wait for a writer. A file reads as usual."""
+    """Opens without blocking, since a named pipe would wait for a writer. Files read as usual."""
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))

@@ -1,4 +1,4 @@
-"""A hidden folder where one writer prepares files, and which others clear once it is dead."""
+"""Workspaces: hidden folders where a writer prepares files, which others clear if it dies."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from sharding_policies import log
 
 NO_INDEX = -1  # In place of a shard count.
 _LOCK = ".shardwright-lock"
-_OWNER = "owner"  # Locked while the writer lives. Its time is the start of the lease.
-_JOURNAL = "journal"  # Names a prefix that may have data files to spare.
+_OWNER = "owner"  # Locked while the writer lives. Its modification time starts the lease.
+_JOURNAL = "journal"  # Names a prefix that may have unreferenced data files.
 _NO_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
 
 # This process's open workspaces, by name, with their paths.
@@ -30,7 +30,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Workspace:
-    """One writer's folder, beside the checkpoints."""
+    """A writer's private folder, beside the checkpoints.
+
+    From `open` to `close` the writer holds the lock on the owner file. While a prefix's files are
+    changing, the journal names the prefix, so that another writer can clean up after a crash.
+    """
 
     def __init__(self, files: Folders, folder: str, durable: bool, name: str = "") -> None:
         self._files = files
@@ -43,11 +47,11 @@ class Workspace:
         self._renewal = Renewal(self.path, lambda: os.utime(self._owner_path))
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
-        """The folder's lock. Whoever changes the names in the folder holds it."""
+        """The lock of the checkpoints' folder, which must be held to change the names in it."""
         return locks.holding(os.path.join(self.folder, _LOCK))
 
     def open(self) -> None:
-        """Makes the workspace, and clears those of dead writers."""
+        """Creates the workspace, and clears the workspaces of dead writers."""
         _in_use[self._name] = self.path
         try:
             with self.exclusive():
@@ -55,10 +59,10 @@ class Workspace:
                 for name in filter(owners.NAME.fullmatch, os.listdir(self.folder)):
                     Workspace(self._files, self.folder, self._durable, name)._clear_if_dead()
                 os.mkdir(self.path)
-                # Whoever may save in the folder may then clear this one, should we be killed.
+                # Any user who may save in the folder can then clear it after a kill.
                 locks.set_mode(self.path, stat.S_IMODE(os.stat(self.folder).st_mode) | stat.S_IRWXU)
                 # This also shows, before any data is written, whether files can be renamed.
-                self._place(_OWNER, b"\n", 0o666)
+                self._write_file(_OWNER, b"\n", 0o666)
                 self._owner.try_acquire(create=False)
         except BaseException:
             self.close()
@@ -68,27 +72,28 @@ class Workspace:
         """Renews the lease until the workspace is closed."""
         self._renewal.start()
 
-    def journal(self, base: str) -> None:
-        """Notes that the files of the prefix `base` are about to change."""
-        self._place(_JOURNAL, os.fsencode(base), 0o644)
+    def write_journal(self, base: str) -> None:
+        """Records that the files of the prefix `base` are about to change."""
+        self._write_file(_JOURNAL, os.fsencode(base), 0o644)
 
-    def settle(self, base: str, live: int) -> None:
-        """Ends the change, under the lock that it began under, with an index for `live` shards.
+    def remove_old_data(self, base: str, live: int) -> None:
+        """Removes the data files of `base` that are not named for `live` shards, then the journal.
 
-        The index is not read back, since a mount's cache may not have it yet.
+        The caller still holds the lock under which it wrote the journal. The index is not read
+        back, since a mount's cache may not have it yet.
         """
         try:
-            self._remove_data_but(live, self.data_files(base))
+            self._remove_data_except(live, self.data_files(base))
             os.unlink(os.path.join(self.path, _JOURNAL))
         except OSError as error:
-            log.info("Leaving the spare files of %r to the end of the save: %r", base, error)
+            log.info("Leaving the unused files of %r to the end of the save: %r", base, error)
 
     def data_files(self, base: str) -> dict[str, int]:
         """The names of a prefix's data files, each with its shard count."""
         return entries.data_files(os.listdir(self.folder), base)
 
     def live_count(self, base: str) -> int:
-        """The shard count in a prefix's index. Only the folder's listing can show `NO_INDEX`."""
+        """The shard count in a prefix's index, or `NO_INDEX` if the folder lists no index."""
         try:
             return self._files.header(os.path.join(self.folder, base)).num_shards
         except FileNotFoundError:
@@ -96,7 +101,7 @@ class Workspace:
                 raise  # rclone's cache does this to a file that was replaced under a reader.
             return NO_INDEX
 
-    def _place(self, name: str, data: bytes, mode: int) -> None:
+    def _write_file(self, name: str, data: bytes, mode: int) -> None:
         draft = os.path.join(self.path, "draft")
         write_new(draft, data, durable=False)
         locks.set_mode(draft, mode)
@@ -113,14 +118,14 @@ class Workspace:
             ) from error
 
     def close(self) -> None:
-        """Removes the workspace and spare data files, or else leaves them to the next save."""
+        """Removes the workspace and unreferenced data files, or leaves them to the next save."""
         try:
             self._renewal.stop()
             if os.path.isdir(self.path):
                 try:
                     self._clear_under_lock()
                 except OSError:
-                    self._clear_under_lock()  # One passing fault should leave no litter.
+                    self._clear_under_lock()  # One retry, for a transient error.
         except OSError as error:
             log.warning("Could not clear %r; the next save will: %r", self.path, error)
         finally:
@@ -152,7 +157,7 @@ class Workspace:
             return False
         if owners.is_known_dead(self.path, self._owner.supported):
             return True
-        # The lock file is new, or else older, which only makes a lease last longer.
+        # The lock file's time stands for now. If it is older, a lease only lasts longer.
         return owners.has_expired(self.path, os.stat(os.path.join(self.folder, _LOCK)).st_mtime)
 
     def _clear(self) -> None:
@@ -160,7 +165,7 @@ class Workspace:
             with open(os.path.join(self.path, _JOURNAL), "rb") as journal:
                 base = os.fsdecode(journal.read(4096))
             if base:  # A power cut can leave the journal empty.
-                self._remove_spare_data(base)
+                self._remove_unreferenced(base)
         self._remove()
 
     def _remove(self) -> None:
@@ -170,16 +175,16 @@ class Workspace:
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self.path)
 
-    def _remove_spare_data(self, base: str) -> None:
+    def _remove_unreferenced(self, base: str) -> None:
         """Removes the data files of a prefix that its index does not point to."""
-        # With a damaged index there is no telling which files are spare.
+        # With a damaged index, it is unknown which files are unreferenced.
         with contextlib.suppress(FormatError):
             if counts := self.data_files(base):
-                self._remove_data_but(self.live_count(base), counts)
+                self._remove_data_except(self.live_count(base), counts)
 
-    def _remove_data_but(self, live: int, counts: dict[str, int]) -> None:
-        spare = [name for name, count in counts.items() if count != live]
-        if spare and self._durable:
+    def _remove_data_except(self, live: int, counts: dict[str, int]) -> None:
+        unreferenced = [name for name, count in counts.items() if count != live]
+        if unreferenced and self._durable:
             sync_folder(self.folder)  # The old index must be gone for good before its files go.
-        for name in spare:
+        for name in unreferenced:
             os.unlink(os.path.join(self.folder, name))

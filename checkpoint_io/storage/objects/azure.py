@@ -19,12 +19,12 @@ from checkpoint_io.storage.objects import azure_accounts
 from checkpoint_io.storage.objects.buckets import (
     ABSENT,
     CONNECT_SECONDS,
-    SILENCE_SECONDS,
+    READ_SECONDS,
     UNSUPPORTED,
     Bucket,
     Guard,
-    Listed,
-    confirm,
+    ObjectInfo,
+    check_stored,
     deadline,
     for_each,
     import_client,
@@ -44,7 +44,7 @@ _request_log = logging.getLogger(f"{__name__}.requests")
 _request_log.setLevel(logging.WARNING)
 _DEFAULTS = {
     "connection_timeout": CONNECT_SECONDS,  # It also bounds each wait for room to send.
-    "read_timeout": SILENCE_SECONDS,
+    "read_timeout": READ_SECONDS,
     # The SDK's own first retry comes after a quarter of a minute.
     "initial_backoff": 0,
     "increment_base": 1.5,
@@ -78,37 +78,37 @@ class AzureBucket(Bucket):
         return known or _BY_STATUS.get(getattr(error, "status_code", 0), errno.EIO)
 
     def call(self, key: str, method: str, *arguments: Any, **more: Any) -> Any:
-        """One request about a blob."""
+        """Makes a request about a blob."""
         with self._requesting():
             return getattr(self._clients.get().get_blob_client(key), method)(*arguments, **more)
 
-    def stat(self, key: str) -> Listed:
+    def stat(self, key: str) -> ObjectInfo:
         blob = self.call(key, "get_blob_properties")
         if blob.metadata.get("hdi_isfolder"):  # An account with a hierarchical namespace has them.
             raise FileNotFoundError(errno.ENOENT, "it is a folder")
-        return _listed(blob)
+        return _object_info(blob)
 
     def get(self, key: str, start: int, stop: int) -> bytes:
         download = self.call(key, "download_blob", start, stop - start)
         with self._requesting():
             return bytes(download.readall())
 
-    def put(self, key: str, data: bytes, over: str) -> str:
-        settings = {"overwrite": True, "validate_content": True, **_condition(over)}
+    def put(self, key: str, data: bytes, expected: str) -> str:
+        settings = {"overwrite": True, "validate_content": True, **_condition(expected)}
         return _quoted(self.call(key, "upload_blob", data, **settings)["etag"])
 
     def assemble(self, key: str, guard: Guard, method: str, *arguments: Any, **more: Any) -> str:
-        """Has the service make a blob, and returns its ETag. A mark shows whose request it was."""
+        """Has the service create a blob, and returns its ETag. Metadata identifies the request."""
         mark = {"shardwright": secrets.token_hex(8)}
 
-        def write(over: str) -> Any:
-            return self.call(key, method, *arguments, metadata=mark, **_condition(over), **more)
+        def write(expected: str) -> Any:
+            return self.call(key, method, *arguments, metadata=mark, **_condition(expected), **more)
 
-        def own() -> Any:
+        def recover() -> Any:
             blob = self.call(key, "get_blob_properties")
             return blob if blob.metadata == mark else None
 
-        return _quoted(self.replace(key, write, own, guard)["etag"])
+        return _quoted(self.replace(key, write, recover, guard)["etag"])
 
     def copy(self, source: str, key: str, size: int, guard: Guard) -> None:
         url = self._clients.get().get_blob_client(source).url
@@ -121,12 +121,12 @@ class AzureBucket(Bucket):
             time.sleep(_POLL_SECONDS)
         if blob.copy.status != "success":
             raise OSError(errno.ECANCELED, f"the copy ended as {blob.copy.status}")
-        confirm(key, "size", blob.size, size)
+        check_stored(key, "size", blob.size, size)
 
-    def listing(self, prefix: str, include: Sequence[str] = ()) -> list[Listed]:
+    def listing(self, prefix: str, include: Sequence[str] = ()) -> list[ObjectInfo]:
         with self._requesting():
             found = self._clients.get().walk_blobs(prefix or None, list(include) or None)
-            return [_listed(blob) for blob in found if hasattr(blob, "etag")]  # Not the folders.
+            return [_object_info(blob) for blob in found if hasattr(blob, "etag")]  # No folders.
 
     def remove(self, versions: Mapping[str, str]) -> None:
         def remove_one(key: str) -> None:
@@ -150,25 +150,25 @@ class AzureBucket(Bucket):
             for_each({item.key for item in found if not item.size}.intersection(keys), abort)
 
 
-def _condition(over: str) -> dict[str, Any]:
+def _condition(expected: str) -> dict[str, Any]:
     match = import_client("azure.core", "azure").MatchConditions
-    if over == ABSENT:
+    if expected == ABSENT:
         return {"match_condition": match.IfMissing}
-    return {"match_condition": match.IfNotModified, "etag": over}
+    return {"match_condition": match.IfNotModified, "etag": expected}
 
 
 def _quoted(etag: str | None) -> str:
-    """A listing leaves out the quotes that a header has."""
+    """Quotes an ETag as a header does. A listing leaves the quotes out."""
     return '"{}"'.format((etag or "").strip('"'))
 
 
-def _listed(blob: Any) -> Listed:
+def _object_info(blob: Any) -> ObjectInfo:
     when = blob.last_modified.timestamp() if blob.last_modified else 0
-    return Listed(blob.name, blob.size, _quoted(blob.etag), when)
+    return ObjectInfo(blob.name, blob.size, _quoted(blob.etag), when)
 
 
 class _BlockUpload(ShardFile):
-    """Blocks whose names no other upload has, so a late one takes no part in a later blob."""
+    """A block upload. Block names are unique, so a late block cannot end up in a later blob."""
 
     def __init__(self, bucket: AzureBucket, key: str, size: int, guard: Guard) -> None:
         self._bucket, self._key, self._size, self._guard = bucket, key, size, guard
@@ -176,7 +176,7 @@ class _BlockUpload(ShardFile):
         self._blocks: list[str] = []
 
     def write(self, offset: int, data: Any) -> None:
-        name = f"{self._stem}{offset:020}"  # All of a blob's must have one length.
+        name = f"{self._stem}{offset:020}"  # All block names of a blob must be equally long.
         self._bucket.call(self._key, "stage_block", name, data.tobytes(), validate_content=True)
         self._blocks.append(name)
 
@@ -185,8 +185,8 @@ class _BlockUpload(ShardFile):
             self._key, self._guard, "commit_block_list", sorted(self._blocks), validate_content=True
         )
         stored = self._bucket.stat(self._key)
-        confirm(self._key, "size", stored.size, self._size)
-        confirm(self._key, "ETag", stored.version, etag)
+        check_stored(self._key, "size", stored.size, self._size)
+        check_stored(self._key, "ETag", stored.version, etag)
 
     def discard(self) -> None:
         """The transaction drops the blocks of all its uploads."""

@@ -25,8 +25,8 @@ _EMULATOR = "UseDevelopmentStorage=true"
 def resolve(url: str, given: Mapping[str, Any]) -> tuple[str, str, dict[str, Any]]:
     """The part of a URL before the key, its container, and the options with the account's name.
 
-    TensorFlow reads az://account/container/key, and fsspec az://container/key. The first holds
-    unless the options or the environment name an account, and the URL starts with something else.
+    TensorFlow reads az://account/container/key, and fsspec az://container/key. TensorFlow's form
+    applies, unless the options or the environment name an account other than the URL's first part.
     """
     options = _with_environment(given)
     scheme, _, rest = url.partition("://")
@@ -76,7 +76,7 @@ def _account_in(connection_string: str) -> str | None:
     if _EMULATOR in connection_string:
         return "devstoreaccount1"
     named = re.search(r"AccountName=([^;]+)", connection_string, re.IGNORECASE)
-    # One with a signature has only an endpoint.
+    # A connection string with a signature has only an endpoint.
     found = named or re.search(r"BlobEndpoint=\w+://(\w+)\.blob\.", connection_string)
     return found[1] if found else None
 

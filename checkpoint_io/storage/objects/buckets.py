@@ -1,4 +1,4 @@
-"""The few requests that an object store must answer. Failures are `OSError`s.
+"""The requests that an object store's client must implement. Failures are `OSError`s.
 
 Any request may reach the service twice, or long after its sender has moved on. So every write and
 delete names the version of the object that it is meant for, and does nothing to another.
@@ -22,22 +22,22 @@ from checkpoint_io.storage.remote import PerProcess, without_secrets
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-# Called before an object of some version is written over. It raises if the writer has no right to.
+# Called with an object's version before it is overwritten. Raises if the writer has lost its claim.
 Guard = Callable[[str], None]
 
 ABSENT = ""  # The version of an object that does not exist.
 MAX_OBJECT_BYTES = 5 << 40  # The lowest of the services' limits.
 MAX_PARTS = 10_000
-UNSUPPORTED = (400, 405, 501)  # The statuses of a request that the service does not take.
-CONNECT_SECONDS, SILENCE_SECONDS = 30, 60  # After which a request is tried again.
+UNSUPPORTED = (400, 405, 501)  # The statuses of a request that the service does not support.
+CONNECT_SECONDS, READ_SECONDS = 30, 60  # Timeouts, after which a request is retried.
 DEADLINE_SECONDS = 600  # For all tries of a request together.
 _SLOWEST_BYTES_PER_SECOND = 128 << 10
-_MOST_CONFLICTS = 20
+_MAX_CONFLICTS = 20
 _THREADS = 8
 
 
-class Listed(NamedTuple):
-    """An object, as a listing or a stat gives it."""
+class ObjectInfo(NamedTuple):
+    """An object's metadata, from a listing or a stat."""
 
     key: str
     size: int
@@ -46,17 +46,17 @@ class Listed(NamedTuple):
 
 
 class NoSuchBucketError(OSError):
-    """Not a `FileNotFoundError`, which would be taken for a folder with no checkpoint yet."""
+    """A missing bucket. A `FileNotFoundError` would be mistaken for a folder with no checkpoint."""
 
     def __init__(self, bucket: str) -> None:
         super().__init__(errno.ENXIO, f"the bucket {bucket} does not exist")
 
 
 class Bucket(abc.ABC):
-    """One bucket. No request is answered from a cache, and the client retries passing faults."""
+    """A bucket's client. No request is answered from a cache, and transient errors are retried."""
 
     def __init__(self, root: str, name: str, options: Mapping[str, Any]) -> None:
-        self.root = root  # What stands before a key in a URL.
+        self.root = root  # The part of a URL before the key.
         self.name = name
         self._options = dict(options)
         self._clients = PerProcess(self._connect)
@@ -68,18 +68,18 @@ class Bucket(abc.ABC):
         """Makes the client."""
 
     @abc.abstractmethod
-    def stat(self, key: str) -> Listed:
-        """Describes an object."""
+    def stat(self, key: str) -> ObjectInfo:
+        """An object's metadata. Raises `FileNotFoundError` if there is no object."""
 
     @abc.abstractmethod
     def get(self, key: str, start: int, stop: int) -> bytes:
         """A range of an object, which is shorter if the object ends first."""
 
     @abc.abstractmethod
-    def put(self, key: str, data: bytes, over: str) -> str:
-        """Writes an object in one step, with a checksum, and returns its version.
+    def put(self, key: str, data: bytes, expected: str) -> str:
+        """Writes an object atomically, with a checksum, and returns its version.
 
-        Raises `FileExistsError` unless the object has the version `over`.
+        Raises `FileExistsError` unless the object has the version `expected`.
         """
 
     @abc.abstractmethod
@@ -87,8 +87,8 @@ class Bucket(abc.ABC):
         """Has the service copy an object."""
 
     @abc.abstractmethod
-    def listing(self, prefix: str) -> list[Listed]:
-        """All objects whose key is `prefix` and then anything but a slash."""
+    def listing(self, prefix: str) -> list[ObjectInfo]:
+        """The objects whose key is `prefix` followed by text without a slash."""
 
     @abc.abstractmethod
     def remove(self, versions: Mapping[str, str]) -> None:
@@ -103,24 +103,24 @@ class Bucket(abc.ABC):
         """Discards the unfinished uploads of some data files of one prefix."""
 
     @property
-    def keeps_conditions(self) -> bool:
-        """Whether a write that names another version is refused."""
+    def honors_conditions(self) -> bool:
+        """Whether the store refuses a write that is conditional on another version."""
         return True
 
-    def try_conditions(self, key: str, data: bytes, version: str) -> str:
-        """Finds out `keeps_conditions`, if need be, by writing the caller's object again.
+    def probe_conditions(self, key: str, data: bytes, version: str) -> str:
+        """Determines `honors_conditions`, if unknown, by writing the caller's object again.
 
-        Returns its version afterwards.
+        Returns the object's version afterwards.
         """
         return version
 
-    def take_strays(self, keys: Iterable[str]) -> bool:
-        """Whether a request for any of the keys may still arrive, and hit a later object."""
+    def pop_late_keys(self, keys: Iterable[str]) -> bool:
+        """Whether a request for any of the keys may still arrive. The keys are then forgotten."""
         return False
 
     @property
     def real_root(self) -> str:
-        """`root`, in one form for all URLs of this bucket."""
+        """A canonical `root`, equal for all URLs of this bucket."""
         return self.root
 
     def key_of(self, url: str) -> str:
@@ -130,7 +130,7 @@ class Bucket(abc.ABC):
         return url[len(self.root) :]
 
     def version(self, key: str) -> str:
-        """The present version of an object, which may be `ABSENT`."""
+        """The current version of an object, which may be `ABSENT`."""
         try:
             return self.stat(key).version
         except FileNotFoundError:
@@ -140,43 +140,44 @@ class Bucket(abc.ABC):
         self,
         key: str,
         write: Callable[[str], Result],
-        own: Callable[[], Result | None],
+        recover: Callable[[], Result | None],
         guard: Guard,
-        over: str = ABSENT,
+        expected: str = ABSENT,
     ) -> Result:
-        """Does a conditional write, again and again while the object has another version.
+        """Repeats the conditional `write` until it succeeds, calling `guard` after each conflict.
 
-        That may come from a first try whose answer was lost, in which case `own` gives the result.
+        A conflict may come from our own first try, if its response was lost. `recover` then returns
+        that try's result, and otherwise None.
         """
-        for _ in range(_MOST_CONFLICTS):
+        for _ in range(_MAX_CONFLICTS):
             with contextlib.suppress(FileExistsError):
-                return write(over)
+                return write(expected)
             with contextlib.suppress(FileNotFoundError):
-                if (result := own()) is not None:
+                if (result := recover()) is not None:
                     return result
-            over = self.version(key)
-            guard(over)
+            expected = self.version(key)
+            guard(expected)
         raise OSError(errno.EBUSY, f"other writers keep changing {key}")
 
-    def overwrite(self, key: str, data: bytes, guard: Guard, over: str = ABSENT) -> str:
-        """Like `put`, but it goes on to write over any other version that the guard lets it."""
+    def overwrite(self, key: str, data: bytes, guard: Guard, expected: str = ABSENT) -> str:
+        """Like `put`, but also overwrites any other version that `guard` accepts."""
         write = functools.partial(self.put, key, data)
-        return self.replace(key, write, lambda: self._version_with(key, data), guard, over)
+        return self.replace(key, write, lambda: self._version_with(key, data), guard, expected)
 
-    def revise(self, key: str, new_data: Callable[[], bytes]) -> None:
-        """Writes an object that no one has changed since `new_data` began to make it."""
+    def update(self, key: str, new_data: Callable[[], bytes]) -> None:
+        """Writes `new_data()`, calling it again if another writer changed the object meanwhile."""
         data = b""
 
-        def write(over: str) -> str:
+        def write(expected: str) -> str:
             nonlocal data
             data = new_data()
-            return self.put(key, data, over)
+            return self.put(key, data, expected)
 
         first = self.version(key)
         self.replace(key, write, lambda: self._version_with(key, data), lambda _: None, first)
 
     def _version_with(self, key: str, data: bytes) -> str | None:
-        """The object's version, if it holds just these bytes."""
+        """The object's version if it holds exactly `data`, or else None."""
         found = self.stat(key)
         is_equal = found.size == len(data) and (not data or self.get(key, 0, len(data)) == data)
         return found.version if is_equal else None
@@ -196,22 +197,22 @@ class Bucket(abc.ABC):
 
     @abc.abstractmethod
     def _errno(self, error: Exception) -> int:
-        """ENOENT, ENXIO (no bucket), EEXIST, EACCES, ERANGE (past the end), ENOTSUP or EIO."""
+        """Maps an error to ENOENT, ENXIO (no bucket), EEXIST, EACCES, ERANGE, ENOTSUP or EIO."""
 
 
 def deadline(size: int) -> float:
-    """The seconds for a request that moves some bytes. The clients' timeouts miss a stuck send."""
+    """The time limit of a request for `size` bytes. The clients' timeouts miss a stuck send."""
     return DEADLINE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
 
 
-def confirm(key: str, what: str, stored: object, sent: object) -> None:
-    """Refuses an upload that the service describes differently from what was sent."""
+def check_stored(key: str, what: str, stored: object, sent: object) -> None:
+    """Raises if the service reports an upload's size or checksum differently from what was sent."""
     if stored != sent:
         raise OSError(errno.EIO, f"{key} was stored with the {what} {stored}, not {sent}")
 
 
 def for_each(items: Iterable[Item], request: Callable[[Item], object]) -> None:
-    """Makes several requests at once, also for a cancelled save that is cleaning up."""
+    """Runs `request` on each item in parallel, also for a cancelled save that is cleaning up."""
 
     def work(item: Item, _: object) -> None:
         request(item)

@@ -1,4 +1,4 @@
-"""Leases on the file names of one prefix and shard count, for stores that have no locks."""
+"""Claims: leases on the file names of a prefix and shard count, for stores without locks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from checkpoint_io.bundle import entries
 from checkpoint_io.storage.leases import LEASE_SECONDS, Renewal, is_running, process_space
-from checkpoint_io.storage.objects.buckets import ABSENT, Bucket, Listed
+from checkpoint_io.storage.objects.buckets import ABSENT, Bucket, ObjectInfo
 
 _NAME = re.compile(r"(?P<base>.*)\.(?P<count>\d+)\.claim", re.DOTALL)
 
@@ -26,7 +26,7 @@ def claims_folder(folder: str) -> str:
 
 
 def claim_key(folder: str, base: str, count: int) -> str:
-    """Where the claim on a prefix's shard count is."""
+    """The key of the claim on a prefix's shard count."""
     return f"{claims_folder(folder)}{base}.{count}.claim"
 
 
@@ -39,7 +39,8 @@ def parse_claim(key: str) -> tuple[str, int] | None:
 class Claim:
     """The sole right to write and delete the data files `base.data-*-of-count`.
 
-    `files` is how many of them may have unfinished uploads. Call `end` when done, come what may.
+    `files` is how many of them may have unfinished uploads. Always call `end` when done.
+    `_writing` keeps the renewal thread and the commit from writing the claim at once.
     """
 
     def __init__(self, bucket: Bucket, folder: str, base: str, count: int, files: int = 0) -> None:
@@ -53,21 +54,21 @@ class Claim:
         self._writing = threading.Lock()
         self._renewal = Renewal(self.key, self.renew)
 
-    def acquire(self, over: str = ABSENT) -> bool:
-        """Takes the claim if nobody has it, or if it is still the dead one of version `over`."""
+    def acquire(self, expected: str = ABSENT) -> bool:
+        """Takes the claim if it is free, or is a dead writer's claim of version `expected`."""
         _in_use.add(self.token)
         body = self._body()
         try:
-            self._version = self._bucket.put(self.key, body, over)
+            self._version = self._bucket.put(self.key, body, expected)
         except FileExistsError:
             self._version = self._bucket.version(self.key)
             if not self.is_held():  # A retried request finds its own first try.
                 return False
-        self._version = self._bucket.try_conditions(self.key, body, self._version)
+        self._version = self._bucket.probe_conditions(self.key, body, self._version)
         return True
 
     def is_held(self) -> bool:
-        """Whether the stored claim is this one."""
+        """Whether the stored claim has this claim's token."""
         return holder(self._bucket, self.key).get("token") == self.token
 
     def keep_alive(self) -> None:
@@ -81,23 +82,23 @@ class Claim:
             require_held(self._bucket, self.key, self.token)
 
         with self._writing:
-            guard(self._version)  # MinIO takes a conditional write to an object that is gone.
+            guard(self._version)  # MinIO accepts a conditional write to a deleted object.
             self._notes |= notes
             self._version = self._bucket.overwrite(self.key, self._body(), guard, self._version)
 
     def release(self, touched: Iterable[str] = ()) -> None:
         """Removes the claim, unless a request for one of the `touched` keys may still arrive.
 
-        Then it stays for its whole lease, so that no other save uses these names meanwhile.
+        In that case the claim stays for its whole lease, so that no other save uses these names.
         """
         self._renewal.stop()
-        if self._bucket.take_strays(touched):
+        if self._bucket.pop_late_keys(touched):
             self.renew(space="")
         else:
             self._bucket.remove({self.key: self._version})
 
     def end(self) -> None:
-        """Leaves the claim, if it is still stored, to whoever clears up after dead writers."""
+        """Stops using the claim. If it is still stored, a later save clears it."""
         self._renewal.stop()
         _in_use.discard(self.token)
 
@@ -116,13 +117,13 @@ def holder(bucket: Bucket, key: str) -> dict[str, object]:
 
 
 def require_held(bucket: Bucket, key: str, token: str) -> None:
-    """Refuses to go on after others have taken a writer for dead."""
+    """Raises if another writer has judged this writer dead and taken its claim."""
     if holder(bucket, key).get("token") != token:
         raise OSError(errno.EBUSY, "this save stalled for so long that another cleared its files")
 
 
 def is_dead(
-    bucket: Bucket, claim: Listed, writer: dict[str, object], prefix: str, now: float
+    bucket: Bucket, claim: ObjectInfo, writer: dict[str, object], prefix: str, now: float
 ) -> bool:
     """Whether a claim's lease has run out, or its writer was on this machine and is gone."""
     if now - claim.modified > LEASE_SECONDS:
@@ -132,7 +133,8 @@ def is_dead(
     is_ours = writer.get("pid") == os.getpid()
     if str(writer.get("token")) in _in_use if is_ours else is_running(writer.get("pid")):
         return False
-    # A dead writer's index may still arrive, for as long as the one that it replaces is there.
+    # A dead writer's index may still arrive, as long as the index that it replaces exists.
     return "replaces" not in writer or (
-        bucket.keeps_conditions and bucket.version(entries.index_path(prefix)) != writer["replaces"]
+        bucket.honors_conditions
+        and bucket.version(entries.index_path(prefix)) != writer["replaces"]
     )

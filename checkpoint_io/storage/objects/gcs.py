@@ -18,19 +18,19 @@ from checkpoint_io.bundle import checksums
 from checkpoint_io.storage.base import ShardFile
 from checkpoint_io.storage.objects.buckets import (
     CONNECT_SECONDS,
-    SILENCE_SECONDS,
+    READ_SECONDS,
     UNSUPPORTED,
     Bucket,
     Guard,
-    Listed,
     NoSuchBucketError,
-    confirm,
+    ObjectInfo,
+    check_stored,
     deadline,
     for_each,
     import_client,
 )
 
-_COMPOSE_MOST = 32
+_MAX_COMPOSED = 32
 _DELETE_BATCH = 100
 _CODES = {401: errno.EACCES, 403: errno.EACCES, 416: errno.ERANGE}
 _CODES |= dict.fromkeys(UNSUPPORTED, errno.ENOTSUP)
@@ -46,7 +46,7 @@ class GcsBucket(Bucket):
         options = {**self._options, "use_listings_cache": False, "version_aware": False}
         if not options.get("requests_timeout"):
             options["requests_timeout"] = import_client("aiohttp", "gcs").ClientTimeout(
-                sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS
+                sock_connect=CONNECT_SECONDS, sock_read=READ_SECONDS
             )
         return client(**options)
 
@@ -66,8 +66,8 @@ class GcsBucket(Bucket):
         with self._requesting():
             return self._fs.call(method, path, self.name, *names, **query)
 
-    def stat(self, key: str) -> Listed:
-        return _listed(self._call("GET", "b/{}/o/{}", key))
+    def stat(self, key: str) -> ObjectInfo:
+        return _object_info(self._call("GET", "b/{}/o/{}", key))
 
     def get(self, key: str, start: int, stop: int) -> bytes:
         with self._requesting():
@@ -76,11 +76,11 @@ class GcsBucket(Bucket):
             )
         return data
 
-    def put(self, key: str, data: bytes, over: str) -> str:
-        return self.send(key, data, checksums.crc(data), over)
+    def put(self, key: str, data: bytes, expected: str) -> str:
+        return self.send(key, data, checksums.crc(data), expected)
 
-    def send(self, key: str, data: Any, crc: int, over: str | None) -> str:
-        """Like `put`, or with no condition. gcsfs's own upload would send no checksum."""
+    def send(self, key: str, data: Any, crc: int, expected: str | None) -> str:
+        """Like `put`, but unconditional if `expected` is None. gcsfs's upload sends no checksum."""
         mark, about = secrets.token_hex(16), json.dumps({"name": key, "crc32c": _encoded(crc)})
         head = (
             f"--{mark}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{about}\r\n"
@@ -93,52 +93,52 @@ class GcsBucket(Bucket):
             uploadType="multipart",
             headers={"Content-Type": f'multipart/related; boundary="{mark}"'},
             data=b"".join((head.encode(), data, f"\r\n--{mark}--".encode())),
-            ifGenerationMatch=_generation(over),
+            ifGenerationMatch=_generation(expected),
         )
-        return _confirmed(stored, len(data), crc)
+        return _checked_generation(stored, len(data), crc)
 
-    def compose(self, key: str, parts: Sequence[_Part], over: str | None) -> _Part:
-        """Joins objects into one."""
+    def compose(self, key: str, parts: Sequence[_Part], expected: str | None) -> _Part:
+        """Concatenates objects into the object `key`."""
         size, crc = _joined(parts)
         body = {
             "sourceObjects": [{"name": name} for name, _, _ in parts],
             "destination": {"contentType": _CONTENT_TYPE, "crc32c": _encoded(crc)},
         }
         stored = self._call(
-            "POST", "b/{}/o/{}/compose", key, json=body, ifGenerationMatch=_generation(over)
+            "POST", "b/{}/o/{}/compose", key, json=body, ifGenerationMatch=_generation(expected)
         )
-        _confirmed(stored, size, crc)
+        _checked_generation(stored, size, crc)
         return key, size, crc
 
-    def described(self, key: str) -> _Part:
-        """An object's size and checksum."""
-        return _described(self._call("GET", "b/{}/o/{}", key))
+    def as_part(self, key: str) -> _Part:
+        """An object's key, size and checksum."""
+        return _as_part(self._call("GET", "b/{}/o/{}", key))
 
     def copy(self, source: str, key: str, size: int, guard: Guard) -> None:
-        def rewrite(over: str) -> _Part:
+        def rewrite(expected: str) -> _Part:
             path, names = "b/{}/o/{}/rewriteTo/b/{}/o/{}", (source, self.name, key)
-            query: dict[str, Any] = {"json": {}, "ifGenerationMatch": _generation(over)}
+            query: dict[str, Any] = {"json": {}, "ifGenerationMatch": _generation(expected)}
             while True:  # The service copies a large object over several requests.
                 answer = self._call("POST", path, *names, **query)
                 if answer["done"]:
-                    return _described(answer["resource"])
+                    return _as_part(answer["resource"])
                 query["rewriteToken"] = answer["rewriteToken"]
 
-        def own() -> _Part | None:
-            found = self.described(key)
-            return found if found[1:] == self.described(source)[1:] else None
+        def recover() -> _Part | None:
+            found = self.as_part(key)
+            return found if found[1:] == self.as_part(source)[1:] else None
 
-        confirm(key, "size", self.replace(key, rewrite, own, guard)[1], size)
+        check_stored(key, "size", self.replace(key, rewrite, recover, guard)[1], size)
 
-    def listing(self, prefix: str, delimiter: str | None = "/") -> list[Listed]:
-        found: list[Listed] = []
+    def listing(self, prefix: str, delimiter: str | None = "/") -> list[ObjectInfo]:
+        found: list[ObjectInfo] = []
         query: dict[str, Any] = {"prefix": prefix or None, "delimiter": delimiter}
         while True:
             try:
                 page = self._call("GET", "b/{}/o", **query)
             except FileNotFoundError:
                 raise NoSuchBucketError(self.name) from None
-            found += map(_listed, page.get("items", ()))
+            found += map(_object_info, page.get("items", ()))
             if not page.get("nextPageToken"):
                 return found
             query["pageToken"] = page["nextPageToken"]
@@ -162,7 +162,7 @@ class GcsBucket(Bucket):
                     [f"{self.name}/{k}" for k in batch],
                     timeout=deadline(0),
                 )
-            # A batch does not tell "gone already" from a refusal.
+            # A batch reports "already deleted" and a refusal alike.
             if any(isinstance(result, Exception) for result in results):
                 self.remove(dict.fromkeys(batch))
 
@@ -179,12 +179,12 @@ class GcsBucket(Bucket):
 _Part = tuple[str, int, int]  # A key, with its object's size and CRC32C.
 
 
-def _listed(item: Mapping[str, Any]) -> Listed:
+def _object_info(item: Mapping[str, Any]) -> ObjectInfo:
     when = datetime.datetime.fromisoformat(item["updated"].replace("Z", "+00:00"))
-    return Listed(item["name"], int(item["size"]), str(item["generation"]), when.timestamp())
+    return ObjectInfo(item["name"], int(item["size"]), str(item["generation"]), when.timestamp())
 
 
-def _described(item: Mapping[str, Any]) -> _Part:
+def _as_part(item: Mapping[str, Any]) -> _Part:
     return item["name"], int(item["size"]), int.from_bytes(base64.b64decode(item["crc32c"]), "big")
 
 
@@ -195,18 +195,18 @@ def _joined(parts: Sequence[_Part]) -> tuple[int, int]:
     return size, crc
 
 
-def _generation(over: str | None) -> str | None:
-    return None if over is None else over or "0"
+def _generation(expected: str | None) -> str | None:
+    return None if expected is None else expected or "0"
 
 
 def _encoded(crc: int) -> str:
     return base64.b64encode(crc.to_bytes(4, "big")).decode()
 
 
-def _confirmed(stored: Mapping[str, Any], size: int, crc: int) -> str:
-    """The generation of an object that has turned out as it was sent."""
-    confirm(stored["name"], "size", int(stored["size"]), size)
-    confirm(stored["name"], "CRC32C", stored["crc32c"], _encoded(crc))
+def _checked_generation(stored: Mapping[str, Any], size: int, crc: int) -> str:
+    """Checks that an object was stored as it was sent, and returns its generation."""
+    check_stored(stored["name"], "size", int(stored["size"]), size)
+    check_stored(stored["name"], "CRC32C", stored["crc32c"], _encoded(crc))
     return str(stored["generation"])
 
 
@@ -216,6 +216,8 @@ def _part_key(key: str, part: str) -> str:
 
 
 class _CompositeUpload(ShardFile):
+    """An upload whose parts are temporary objects, which `finish` composes."""
+
     def __init__(self, bucket: GcsBucket, key: str, guard: Guard) -> None:
         self._bucket, self._key, self._guard = bucket, key, guard
         self._stem = _part_key(key, secrets.token_hex(8))
@@ -223,25 +225,25 @@ class _CompositeUpload(ShardFile):
 
     def write(self, offset: int, data: Any) -> None:
         key, crc = f"{self._stem}-{offset}", checksums.crc(data)
-        self._bucket.send(key, data, crc, over=None)
+        self._bucket.send(key, data, crc, expected=None)
         self._parts[offset] = key, len(data), crc
 
     def finish(self) -> None:
         level = [part for _, part in sorted(self._parts.items())]
-        spent = list(level)
+        temporary = list(level)
         # A tree and not a running append, so that a repeated request does no harm.
-        while len(level) > _COMPOSE_MOST:
-            groups = [level[at : at + _COMPOSE_MOST] for at in range(0, len(level), _COMPOSE_MOST)]
+        while len(level) > _MAX_COMPOSED:
+            groups = [level[at : at + _MAX_COMPOSED] for at in range(0, len(level), _MAX_COMPOSED)]
             level = [self._bucket.compose(f"{group[0][0]}_", group, None) for group in groups]
-            spent += level
+            temporary += level
         compose = functools.partial(self._bucket.compose, self._key, level)
         whole = (self._key, *_joined(level))
 
-        def own() -> _Part | None:
-            return whole if self._bucket.described(self._key) == whole else None
+        def recover() -> _Part | None:
+            return whole if self._bucket.as_part(self._key) == whole else None
 
-        self._bucket.replace(self._key, compose, own, self._guard)
-        self._bucket.remove_parts([key for key, _, _ in spent])
+        self._bucket.replace(self._key, compose, recover, self._guard)
+        self._bucket.remove_parts([key for key, _, _ in temporary])
 
     def discard(self) -> None:
         """The transaction removes the parts of all its uploads."""

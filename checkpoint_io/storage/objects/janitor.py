@@ -1,4 +1,4 @@
-"""Removes the data files that no index points to, each time under the claim on their names."""
+"""Removes the data files that no index refers to, always under the claim on their names."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import FormatError
 from checkpoint_io.storage.objects import claims
-from checkpoint_io.storage.objects.buckets import ABSENT, Bucket, Listed
+from checkpoint_io.storage.objects.buckets import ABSENT, Bucket, ObjectInfo
 from checkpoint_io.storage.objects.claims import Claim
 from sharding_policies import limits
 
 
-class Janitor:
-    """Looks after one folder of a bucket."""
+class Cleaner:
+    """Lists and removes the data files and claims in one folder of a bucket."""
 
     def __init__(
         self, bucket: Bucket, folder: str, read_header: Callable[[str], entries.Header]
@@ -33,7 +33,7 @@ class Janitor:
             return None
 
     def files(self, base: str) -> dict[int, dict[str, str]]:
-        """By the count in their names, the keys and versions of a prefix's data files."""
+        """The keys and versions of a prefix's data files, grouped by the count in their names."""
         prefix = self.folder + base
         versions = {item.key: item.version for item in self.bucket.listing(f"{prefix}.data-")}
         found: dict[int, dict[str, str]] = {}
@@ -41,7 +41,7 @@ class Janitor:
             found.setdefault(count, {})[key] = versions[key]
         return found
 
-    def listed_claims(self) -> list[Listed]:
+    def listed_claims(self) -> list[ObjectInfo]:
         """The claims in the folder."""
         return self.bucket.listing(claims.claims_folder(self.folder))
 
@@ -51,35 +51,35 @@ class Janitor:
         if abort:
             keys = [entries.data_path(prefix, n, claim.count) for n in range(claim.files)]
             self.bucket.abort_uploads(keys)
-        spare: dict[str, str] = {}
+        unreferenced: dict[str, str] = {}
         if self.live_count(claim.base) not in (claim.count, None):
-            spare = self.files(claim.base).get(claim.count, {})
-            if spare and not claim.is_held():
+            unreferenced = self.files(claim.base).get(claim.count, {})
+            if unreferenced and not claim.is_held():
                 return
-            self.bucket.remove(spare)
-        claim.release([*spare, *touched])
+            self.bucket.remove(unreferenced)
+        claim.release([*unreferenced, *touched])
 
     def clear_counts(self, base: str, counts: Iterable[int], index: str = ABSENT) -> None:
-        """Clears the counts that no other writer has, after the index of version `index`, if given.
+        """Removes the index of version `index`, if given, then the files of unclaimed `counts`.
 
-        The claims come first and outlast a failure, as notes of what is left to do.
+        The claims are taken first and survive a failure, so a later save finishes the work.
         """
         key = entries.index_path(self.folder + base)
-        wanted = [Claim(self.bucket, self.folder, base, count) for count in counts]
-        held = {item.key for item in self.listed_claims()} if wanted else set()
-        with contextlib.ExitStack() as ending:
-            for claim in wanted:
-                ending.callback(claim.end)
-            taken = [claim for claim in wanted if claim.key not in held and claim.acquire()]
+        candidates = [Claim(self.bucket, self.folder, base, count) for count in counts]
+        held = {item.key for item in self.listed_claims()} if candidates else set()
+        with contextlib.ExitStack() as stack:
+            for claim in candidates:
+                stack.callback(claim.end)
+            taken = [claim for claim in candidates if claim.key not in held and claim.acquire()]
             if index != ABSENT:
                 self.bucket.remove({key: index})
             for claim in taken:
                 self.clear(claim, touched=[key] if index != ABSENT else [])
 
     def clear_dead(self, own: Claim) -> None:
-        """Clears what dead writers left in the folder."""
+        """Removes the files, uploads and claims that dead writers left in the folder."""
         listed = self.listed_claims()
-        now = max((item.modified for item in listed), default=0)  # Our own claim is that fresh.
+        now = max((item.modified for item in listed), default=0)  # `own` was just written.
         for item in listed:
             named = claims.parse_claim(item.key)
             if not named or item.key == own.key or named[1] > limits.MAX_SHARDS + 1:
@@ -92,8 +92,8 @@ class Janitor:
                 files = min(files, count) if isinstance(files, int) else count
                 claim = Claim(self.bucket, self.folder, base, count, files)
                 try:
-                    # This fails if its writer has woken up, or if another has been quicker.
-                    if claim.acquire(over=item.version):
+                    # This fails if the writer has resumed, or if another save was quicker.
+                    if claim.acquire(expected=item.version):
                         self.clear(claim, abort=True)
                 finally:
                     claim.end()

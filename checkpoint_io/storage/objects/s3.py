@@ -22,7 +22,7 @@ from checkpoint_io.storage.objects.buckets import (
     UNSUPPORTED,
     Bucket,
     Guard,
-    Listed,
+    ObjectInfo,
     deadline,
     for_each,
     import_client,
@@ -53,7 +53,7 @@ _CODES = {
 _tries: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("tries")
 
 
-def _note_try(request: Any, **_: Any) -> None:
+def _record_try(request: Any, **_: Any) -> None:
     _tries.get([]).append(request.headers)
 
 
@@ -62,7 +62,7 @@ class S3Bucket(Bucket):
 
     def __init__(self, root: str, name: str, options: Mapping[str, Any]) -> None:
         self.extra = dict(options.get("s3_additional_kwargs") or {})
-        self._strays: set[str] = set()
+        self._late_keys: set[str] = set()
         self._hooked: tuple[int, Any] = (0, None)
         super().__init__(root, name, options)
 
@@ -73,13 +73,13 @@ class S3Bucket(Bucket):
 
     @property
     def _meta(self) -> Any:
-        """What botocore's own client says of itself."""
+        """The `meta` attribute of botocore's client, with our hook registered in this process."""
         if self._hooked[0] != os.getpid():
             with self._requesting():
                 fs = self._clients.get()
                 fs.connect()
                 meta = sync(fs.loop, fs.get_s3, self.name).meta
-            meta.events.register("before-send.s3", _note_try, unique_id=__name__)
+            meta.events.register("before-send.s3", _record_try, unique_id=__name__)
             self._hooked = os.getpid(), meta
         return self._hooked[1]
 
@@ -97,18 +97,18 @@ class S3Bucket(Bucket):
         denied = status in (401, 403)
         return errno.EACCES if denied or "Credential" in type(error).__name__ else errno.EIO
 
-    def call(self, method: str, exposed: Iterable[str] = (), **arguments: Any) -> Any:
-        """One request, with the user's `s3_additional_kwargs`, such as for encryption.
+    def call(self, method: str, at_risk: Iterable[str] = (), **arguments: Any) -> Any:
+        """Makes a request, with the user's `s3_additional_kwargs`, such as for encryption.
 
-        If it is sent again, the first try may yet hit the `exposed` keys. The answer's "Tries" has
-        the headers that were sent.
+        If the request is retried, its first try may still reach the `at_risk` keys. "Tries" in the
+        response has the headers of each try.
         """
         config, body = self._meta.config, arguments.get("Body")
         if body is not None and not self._sends_checksum(config):
             digest = hashlib.md5(body, usedforsecurity=False).digest()
             arguments["ContentMD5"] = base64.b64encode(digest).decode()
         tries: list[Any] = []
-        noting = _tries.set(tries)
+        token = _tries.set(tries)
         try:
             with self._requesting():
                 fs, seconds = self._clients.get(), deadline(len(body or b""))
@@ -116,40 +116,43 @@ class S3Bucket(Bucket):
                     method, Bucket=self.name, **fs.req_kw, **arguments, timeout=seconds
                 )
         finally:
-            _tries.reset(noting)
+            _tries.reset(token)
             if len(tries) > 1:
-                self._strays.update(exposed)
+                self._late_keys.update(at_risk)
         return {**answer, "Tries": tries}
 
     def _sends_checksum(self, config: Any) -> bool:
         by_default = config.request_checksum_calculation == "when_supported"
         return by_default or "ChecksumAlgorithm" in self.extra
 
-    def write(self, method: str, key: str, over: str, **arguments: Any) -> Any:
-        """A request that makes an object, on the condition that it has the version `over`."""
-        condition = {"IfNoneMatch": "*"} if over == ABSENT else {"IfMatch": over}
+    def write(self, method: str, key: str, expected: str, **arguments: Any) -> Any:
+        """Makes a request that writes an object, if the object has the version `expected`."""
+        condition = {"IfNoneMatch": "*"} if expected == ABSENT else {"IfMatch": expected}
         feature = f"{method} {next(iter(condition))}"
 
         def conditionally() -> Any:
             try:
                 return self.call(method, Key=key, **condition, **arguments)
             except FileNotFoundError as error:
-                if over == ABSENT or self.version(key) == over:
+                if expected == ABSENT or self.version(key) == expected:
                     raise
                 raise FileExistsError(errno.EEXIST, error.strerror) from None
 
-        def after_a_look() -> Any:
-            if self.version(key) != over:
+        def check_then_write() -> Any:
+            if self.version(key) != expected:
                 raise FileExistsError(errno.EEXIST, f"{key} has changed")
             return self.call(method, [key], Key=key, **arguments)
 
-        return self._dialect.choose(feature, conditionally, after_a_look)
+        return self._dialect.choose(feature, conditionally, check_then_write)
 
     @property
-    def keeps_conditions(self) -> bool:
-        return not self._dialect.lacks & {s3_dialects.PUT_IF_NONE_MATCH, s3_dialects.PUT_IF_MATCH}
+    def honors_conditions(self) -> bool:
+        return not self._dialect.unsupported & {
+            s3_dialects.PUT_IF_NONE_MATCH,
+            s3_dialects.PUT_IF_MATCH,
+        }
 
-    def try_conditions(self, key: str, data: bytes, version: str) -> str:
+    def probe_conditions(self, key: str, data: bytes, version: str) -> str:
         def is_refused(**condition: Any) -> bool:
             try:
                 self.call("put_object", Key=key, Body=data, **condition)
@@ -160,26 +163,27 @@ class S3Bucket(Bucket):
             return False
 
         dialect = self._dialect
-        if dialect.is_tried:
+        if dialect.is_probed:
             return version
         # A store may ignore a header that it does not know, or find that no ETag ever matches.
         if not is_refused(IfNoneMatch="*"):
-            dialect.note_lack(s3_dialects.PUT_IF_NONE_MATCH)
+            dialect.mark_unsupported(s3_dialects.PUT_IF_NONE_MATCH)
         if not is_refused(IfMatch=f'"{0:032}"') or (
             is_refused(IfMatch=version) and self.version(key) == version
         ):
-            dialect.note_lack(s3_dialects.PUT_IF_MATCH)
-        dialect.is_tried = True
+            dialect.mark_unsupported(s3_dialects.PUT_IF_MATCH)
+        dialect.is_probed = True
         return self.version(key)
 
-    def take_strays(self, keys: Iterable[str]) -> bool:
-        found = self._strays.intersection(keys)
-        self._strays -= found
+    def pop_late_keys(self, keys: Iterable[str]) -> bool:
+        found = self._late_keys.intersection(keys)
+        self._late_keys -= found
         return bool(found)
 
-    def stat(self, key: str) -> Listed:
+    def stat(self, key: str) -> ObjectInfo:
         head = self.call("head_object", Key=key)
-        return Listed(key, head["ContentLength"], head["ETag"], head["LastModified"].timestamp())
+        modified = head["LastModified"].timestamp()
+        return ObjectInfo(key, head["ContentLength"], head["ETag"], modified)
 
     def get(self, key: str, start: int, stop: int) -> bytes:
         with self._requesting():
@@ -188,8 +192,8 @@ class S3Bucket(Bucket):
             )
         return data
 
-    def put(self, key: str, data: bytes, over: str) -> str:
-        return str(self.write("put_object", key, over, Body=data)["ETag"])
+    def put(self, key: str, data: bytes, expected: str) -> str:
+        return str(self.write("put_object", key, expected, Body=data)["ETag"])
 
     def copy(self, source: str, key: str, size: int, guard: Guard) -> None:
         # In parts even if it is small, since an upload can be completed only once.
@@ -199,14 +203,14 @@ class S3Bucket(Bucket):
         run_jobs(starts, lambda start, _: upload.copy(source, start), _COPY_THREADS)
         upload.finish()
 
-    def listing(self, prefix: str) -> list[Listed]:
+    def listing(self, prefix: str) -> list[ObjectInfo]:
         return [
-            Listed(item["Key"], item["Size"], item["ETag"], item["LastModified"].timestamp())
+            ObjectInfo(item["Key"], item["Size"], item["ETag"], item["LastModified"].timestamp())
             for item in self._list("list_objects_v2", prefix)
         ]
 
     def _list(self, method: str, prefix: str) -> list[Any]:
-        """A directory bucket lists only whole folders."""
+        """Lists the keys that start with `prefix`. A directory bucket lists only whole folders."""
         folder = prefix[: prefix.rfind("/") + 1]
 
         def under(start: str) -> list[Any]:
@@ -226,16 +230,16 @@ class S3Bucket(Bucket):
             more = {name[4:]: page[name] for name in page if name.startswith("Next") and page[name]}
 
     def remove(self, versions: Mapping[str, str]) -> None:
-        keys = list(versions)  # Even one goes as a batch, which aiohttp does not repeat unseen.
+        keys = list(versions)  # Even one key goes as a batch, which aiohttp never repeats silently.
         for first in range(0, len(keys), _DELETE_BATCH):
             self._remove_batch({key: versions[key] for key in keys[first : first + _DELETE_BATCH]})
-        if any(key.endswith(".index") for key in self._strays.intersection(keys)):
+        if any(key.endswith(".index") for key in self._late_keys.intersection(keys)):
             self._dialect.warn(s3_dialects.REPEATED_DELETE)
 
     def _remove_batch(self, versions: Mapping[str, str]) -> None:
         def at_once() -> None:
             batch = [{"Key": key, "ETag": version} for key, version in versions.items()]
-            # An ETag is no full guard: a later file with the same content has the same one.
+            # An ETag is only a partial guard: a later file with equal content has an equal ETag.
             answer = self.call("delete_objects", versions, Delete={"Objects": batch, "Quiet": True})
             # The request succeeds even if every deletion in it fails.
             for failure in answer.get("Errors", ()):
@@ -246,7 +250,7 @@ class S3Bucket(Bucket):
         def singly() -> None:
             for_each(versions.items(), lambda item: self._remove_one(*item))
 
-        # Some stores have no batches, and some want an MD5 that botocore no longer sends.
+        # Some stores have no batches, and some require an MD5 that botocore does not send.
         self._dialect.choose("delete_objects", at_once, singly)
 
     def _remove_one(self, key: str, version: str) -> None:

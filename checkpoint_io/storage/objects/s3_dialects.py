@@ -1,4 +1,4 @@
-"""What each S3 endpoint and bucket has turned out not to support."""
+"""The features that each S3 endpoint and bucket has been found not to support."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ REPEATED_DELETE = (
 
 
 class Dialect:
-    """One bucket's missing features. It warns once of each guarantee that is weaker for that."""
+    """A bucket's unsupported features. Warns once of each guarantee that their absence weakens."""
 
     def __init__(self, bucket: str) -> None:
         self._bucket = bucket
         # AWS gives this ending to the names of directory buckets, and to no others.
-        self.lacks = {"any prefix"} if bucket.endswith("--x-s3") else set()
-        self.is_tried = False  # Whether it is known if conditions are ignored.
+        self.unsupported = {"any prefix"} if bucket.endswith("--x-s3") else set()
+        self.is_probed = False  # Whether it is known if the store ignores conditions.
         self._warnings = dict.fromkeys((_WRITES, REPEATED_DELETE), True)
 
     def choose(
         self, feature: str, using: Callable[[], Result], without: Callable[[], Result]
     ) -> Result:
-        """Does a job with a feature, or without it where the store refuses that."""
-        if feature in self.lacks:
+        """Calls `using`, or calls `without` if the store does not support `feature`."""
+        if feature in self.unsupported:
             return without()
         try:
             return using()
@@ -45,23 +45,23 @@ class Dialect:
             if error.errno != errno.ENOTSUP:
                 raise
         result = without()  # If this fails too, the feature was not the cause.
-        self.note_lack(feature)
+        self.mark_unsupported(feature)
         return result
 
-    def note_lack(self, feature: str) -> None:
-        """Stops using a feature."""
-        self.lacks.add(feature)
+    def mark_unsupported(self, feature: str) -> None:
+        """Records that the store does not support a feature."""
+        self.unsupported.add(feature)
         log.info("s3://%s does not support this: %s.", self._bucket, feature)
         if feature in (PUT_IF_NONE_MATCH, PUT_IF_MATCH):
             self.warn(_WRITES)
 
     def warn(self, message: str) -> None:
-        """Logs a warning about the bucket, unless that has been done."""
+        """Logs a warning about the bucket, once."""
         if self._warnings.pop(message, False):
             log.warning(message, self._bucket)
 
 
 @functools.cache
 def dialect_of(endpoint: str, bucket: str) -> Dialect:
-    """The one dialect of a bucket in this process."""
+    """The `Dialect` of a bucket, shared within the process."""
     return Dialect(bucket)

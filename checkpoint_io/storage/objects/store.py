@@ -13,13 +13,13 @@ from checkpoint_io.storage.base import Staging, Stamp, Transaction
 from checkpoint_io.storage.objects import claims
 from checkpoint_io.storage.objects.buckets import MAX_OBJECT_BYTES, MAX_PARTS, Bucket
 from checkpoint_io.storage.objects.commit import ObjectStaging, ObjectTransaction
-from checkpoint_io.storage.objects.janitor import Janitor
+from checkpoint_io.storage.objects.janitor import Cleaner
 from checkpoint_io.storage.remote import SIGNATURE, RemoteStorage
 from sharding_policies.sizes import format_size
 
 _MIB = 1 << 20
-_PART_BYTES = 8 * _MIB  # S3 takes no part under 5 MiB but the last.
-_SPARE_BYTES = 32 * _MIB  # What one part may take of the memory that is allowed beyond the budget.
+_PART_BYTES = 8 * _MIB  # S3 requires 5 MiB of every part but the last.
+_SPARE_BYTES = 32 * _MIB  # A part's share of the memory that is allowed beyond the budget.
 
 
 def open_store(url: str, options: Mapping[str, Any]) -> ObjectStorage:
@@ -49,21 +49,21 @@ def open_store(url: str, options: Mapping[str, Any]) -> ObjectStorage:
 
 
 class ObjectStorage(RemoteStorage):
-    """One bucket's objects, by their URLs."""
+    """The objects of a bucket, addressed by URL."""
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self._key = bucket.key_of
 
-    def _split(self, prefix: str) -> tuple[Janitor, str]:
+    def _split(self, prefix: str) -> tuple[Cleaner, str]:
         folder, slash, base = self._key(prefix).rpartition("/")
         if not base:
             raise OSError(errno.EISDIR, "it names a folder, but a prefix starts the files' names")
         root = self._bucket.root
-        return Janitor(self._bucket, folder + slash, lambda key: self.header(root + key)), base
+        return Cleaner(self._bucket, folder + slash, lambda key: self.header(root + key)), base
 
     def remove_folder(self, folder: str) -> None:
-        """Removes every object below a folder that no one else uses."""
+        """Removes every object in a folder. No other writer may be using the folder."""
         items = self._bucket.listing(f"{self._key(folder)}/")
         self._bucket.remove({item.key: item.version for item in items})
 
@@ -80,7 +80,7 @@ class ObjectStorage(RemoteStorage):
         raise OSError(errno.EFBIG, f"a file would take {format_size(file_size)}, but {problem}")
 
     def real_path(self, path: str) -> str:
-        # MinIO, for one, reads two slashes as one.
+        # Some stores, such as MinIO, read two slashes as one.
         return self._bucket.real_root + "/".join(filter(None, self._key(path).split("/")))
 
     def stamp(self, path: str) -> Stamp:
@@ -109,23 +109,23 @@ class ObjectStorage(RemoteStorage):
         return [item.key[len(start) :] for item in self._bucket.listing(start)]
 
     def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
-        self._bucket.revise(self._key(path), new_data)
+        self._bucket.update(self._key(path), new_data)
 
     @shielded
     def delete(self, prefix: str) -> None:
-        janitor, base = self._split(prefix)
+        cleaner, base = self._split(prefix)
         index = self._bucket.version(entries.index_path(self._key(prefix)))
-        janitor.clear_counts(base, janitor.files(base), index)
+        cleaner.clear_counts(base, cleaner.files(base), index)
 
     def begin(self, prefix: str, num_shards: int, durable: bool) -> Transaction:
         return ObjectTransaction(*self._split(prefix), num_shards, _part_bytes)
 
     def join(self, prefix: str, token: str, durable: bool) -> Staging:
-        (janitor, base), (count, owner) = self._split(prefix), token.split()
-        key = claims.claim_key(janitor.folder, base, int(count))
+        (cleaner, base), (count, owner) = self._split(prefix), token.split()
+        key = claims.claim_key(cleaner.folder, base, int(count))
         if claims.holder(self._bucket, key).get("token") != owner:
             raise FileNotFoundError(errno.ENOENT, "the claim is not there", key)
-        return ObjectStaging(janitor, base, int(count), owner, _part_bytes)
+        return ObjectStaging(cleaner, base, int(count), owner, _part_bytes)
 
 
 def _part_bytes(file_size: int) -> int:

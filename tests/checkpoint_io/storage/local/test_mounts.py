@@ -68,7 +68,7 @@ def test_each_file_is_opened_once_and_in_order_where_that_matters(
 
 @pytest.mark.parametrize("threads", [1, 4])
 def test_windows_in_any_order_are_appended_in_order(threads, monkeypatch):
-    monkeypatch.setattr(ordering, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(ordering, "_STALL_SECONDS", 0.01)
     monkeypatch.setattr(ordering, "_STEP_BYTES", 7)
     for seed in range(20):
         rng, written = random.Random(seed), bytearray()

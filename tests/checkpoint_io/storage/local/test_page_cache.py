@@ -78,7 +78,7 @@ def save_cold(prefix):
     (path,) = data_files(cio.save(prefix, ARRAYS))
     with open(path, "rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if not page_cache.lacks(path, 0):
+    if not page_cache.is_uncached(path, 0):
         pytest.skip("This file system keeps its files in memory.")
     return path
 
@@ -92,7 +92,7 @@ def test_a_load_fills_the_cache_only_from_a_slow_disk(disk, prefix, monkeypatch)
     for _ in range(2):
         loaded = cio.load(prefix)
         assert all(bits(loaded[key]) == bits(array) for key, array in ARRAYS.items())
-    assert page_cache.lacks(path, 20 * MIB) == (disk == "fast")
+    assert page_cache.is_uncached(path, 20 * MIB) == (disk == "fast")
 
 
 @pytest.mark.parametrize("is_past", [False, True])
@@ -108,7 +108,7 @@ def test_a_restore_finds_damage_on_either_way_before_it_changes_anything(
     path = save_cold(prefix)
     checkpoint.read(prefix, options)
     assert all(bits(variables[key].numpy()) == bits(array) for key, array in ARRAYS.items())
-    assert page_cache.lacks(path, 20 * MIB) == is_past
+    assert page_cache.is_uncached(path, 20 * MIB) == is_past
 
     variables["b"].assign(np.zeros_like(ARRAYS["b"]))
     flip(path, 30 * MIB)

@@ -176,7 +176,7 @@ def test_part_sizes_keep_to_the_services_limits(moto_store):
 
 def test_gcs_composes_in_a_tree(request, monkeypatch):
     monkeypatch.setattr(objects, "_PART_BYTES", 1 << 20)
-    monkeypatch.setattr(gcs, "_COMPOSE_MOST", 2)
+    monkeypatch.setattr(gcs, "_MAX_COMPOSED", 2)
     store, array = open_store(request, "gcs"), np.arange(5 << 17)
     prefix = cio.save(f"{store.folder}/ckpt", {"a": array}, storage_options=store.options)
     assert bits(cio.load(prefix, storage_options=store.options)["a"]) == bits(array)
