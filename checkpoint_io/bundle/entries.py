@@ -1,4 +1,4 @@
-"""The contents of an index as plain data, and the names of a checkpoint's files."""
+"""The contents of an index as plain data, and the names of its keys and of a checkpoint's files."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from sharding_policies.tensors import TensorInfo, with_details
 FORMAT_VERSION = 1
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 DATA_FILE = re.compile(r"(?P<prefix>.*)\.data-\d{5,}-of-(?P<count>\d{5,})", re.DOTALL)
+_SPECIAL = re.compile(b"[\x00\xff]")
+_ESCAPES = {b"\x00": b"\x00\xff", b"\xff": b"\xff\x00"}
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -133,3 +135,21 @@ def to_bytes(text: str) -> bytes:
 def to_text(raw: bytes) -> str:
     """The inverse of `to_bytes`."""
     return raw.decode("utf-8", "surrogateescape")
+
+
+def slice_key(name: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
+    """A slice's index key, in the order-preserving encoding that TensorFlow calls OrderedCode.
+
+    It holds a zero, the name, the rank, and each axis's start and length; (0, -1) is a whole axis.
+    """
+    escaped = _SPECIAL.sub(lambda match: _ESCAPES[match[0]], name)
+    rank = bytes([1, len(extents)]) if extents else b"\0"
+    numbers = b"".join(_signed(start) + _signed(length) for start, length in extents)
+    return b"\0" + escaped + b"\0\x01" + rank + numbers
+
+
+def _signed(value: int) -> bytes:
+    """Two's complement in n bytes, with the top n bits flipped to encode the length."""
+    width = (~value if value < 0 else value).bit_length() // 7 + 1
+    marker = (1 << width) - 1 << 7 * width
+    return (value % (1 << 8 * width) ^ marker).to_bytes(width, "big")

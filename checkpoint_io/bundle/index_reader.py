@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError
 
 from checkpoint_io.bundle import checksums, digests, entries, protos
 from checkpoint_io.bundle.entries import Header, Index, StoredPiece, StoredTensor
-from checkpoint_io.bundle.slice_keys import slice_key
 from checkpoint_io.bundle.table import ReadAt, TableReader
 from checkpoint_io.errors import FormatError
 from sharding_policies import dtypes, geometry, limits
@@ -122,7 +121,7 @@ def _slices(
             raise FormatError("lists a slice that is out of bounds")
         if sum(map(int.__lt__, box.stop, full.shape)) > limits.MAX_SLICED_RANK:
             raise UnsupportedError(f"is cut along more than {limits.MAX_SLICED_RANK} axes")
-        raw = others.pop(slice_key(name, extents), None)
+        raw = others.pop(entries.slice_key(name, extents), None)
         if raw is None:
             raise FormatError(f"lists the slice {box}, which has no entry")
         part = _parse(protos.Entry, raw)

@@ -12,9 +12,9 @@ from checkpoint_io.bundle.entries import (
     Lineage,
     StoredPiece,
     StoredTensor,
+    slice_key,
     to_bytes,
 )
-from checkpoint_io.bundle.slice_keys import slice_key
 from checkpoint_io.errors import CheckpointError
 from sharding_policies import limits
 

@@ -1,22 +1,35 @@
-"""Workspaces: hidden folders where a writer prepares files, which others clear if it dies."""
+"""Workspaces: hidden folders where a writer prepares files, which others clear if it dies.
+
+A free lock alone does not show that a writer is dead. On gcsfuse, and on NFS or Lustre with some
+options, a lock reaches only the processes that use the same mount on the same machine. So a
+workspace's name also identifies its writer.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import os
+import re
+import secrets
 import shutil
+import socket
 import stat
 
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import FormatError
+from checkpoint_io.storage import leases
 from checkpoint_io.storage.base import Folders
-from checkpoint_io.storage.leases import Renewal
-from checkpoint_io.storage.local import locks, owners
+from checkpoint_io.storage.local import locks
 from checkpoint_io.storage.local.files import sync_folder, write_new
 from checkpoint_io.storage.local.mounts import mount_of
 from sharding_policies import log
 
+# Earlier releases left out all but the random part.
+NAME = re.compile(
+    r"\.shardwright-((?P<host>[0-9a-f]{8})-(?P<space>[0-9a-f]{8})-(?P<pid>\d+)-)?[0-9a-f]{16}"
+)
 NO_INDEX = -1  # In place of a shard count.
 _LOCK = ".shardwright-lock"
 _OWNER = "owner"  # Locked while the writer lives. Its modification time starts the lease.
@@ -40,11 +53,11 @@ class Workspace:
         self._files = files
         self._durable = durable
         self.folder = folder
-        self._name = name or owners.new_name(folder)
+        self._name = name or _new_name(folder)
         self.path = os.path.join(folder, self._name)
         self._owner_path = os.path.join(self.path, _OWNER)
         self._owner = locks.FileLock(self._owner_path)
-        self._renewal = Renewal(self.path, lambda: os.utime(self._owner_path))
+        self._renewal = leases.Renewal(self.path, lambda: os.utime(self._owner_path))
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
         """The lock of the checkpoints' folder, which must be held to change the names in it."""
@@ -56,7 +69,7 @@ class Workspace:
         try:
             with self.exclusive():
                 # Clear first: on a full disk there may be no room until then.
-                for name in filter(owners.NAME.fullmatch, os.listdir(self.folder)):
+                for name in filter(NAME.fullmatch, os.listdir(self.folder)):
                     Workspace(self._files, self.folder, self._durable, name)._clear_if_dead()
                 os.mkdir(self.path)
                 # Any user who may save in the folder can then clear it after a kill.
@@ -155,10 +168,10 @@ class Workspace:
             return False
         if _OWNER in os.listdir(self.path) and not self._owner.try_acquire(create=False):
             return False
-        if owners.is_known_dead(self.path, self._owner.supported):
+        if _is_known_dead(self.path, self._owner.supported):
             return True
         # The lock file's time stands for now. If it is older, a lease only lasts longer.
-        return owners.has_expired(self.path, os.stat(os.path.join(self.folder, _LOCK)).st_mtime)
+        return has_expired(self.path, os.stat(os.path.join(self.folder, _LOCK)).st_mtime)
 
     def _clear(self) -> None:
         if _JOURNAL in os.listdir(self.path):
@@ -188,3 +201,42 @@ class Workspace:
             sync_folder(self.folder)  # The old index must be gone for good before its files go.
         for name in unreferenced:
             os.unlink(os.path.join(self.folder, name))
+
+
+def _new_name(folder: str) -> str:
+    """A name for a new workspace, which identifies this machine and process."""
+    return f".shardwright-{_host()}-{_space(folder)}-{os.getpid()}-{secrets.token_hex(8)}"
+
+
+def _is_known_dead(workspace: str, has_locks: bool) -> bool:
+    """Whether a workspace with a free lock was made on this machine by a writer that has ended."""
+    folder, name = os.path.split(workspace)
+    made = NAME.fullmatch(name)
+    if made is None or made["host"] != _host():
+        return False
+    if made["space"] == _space(folder) and leases.process_space():
+        return int(made["pid"]) == os.getpid() or not leases.is_running(made["pid"])
+    # The writer is from before a restart, another container, or a machine of the same name.
+    return has_locks and not mount_of(folder).may_be_shared
+
+
+def has_expired(workspace: str, now: float) -> bool:
+    """Whether nothing in a workspace has changed for a lease's term, by the storage's clock."""
+    times = []
+    for name in os.listdir(workspace):
+        with contextlib.suppress(FileNotFoundError):
+            times.append(os.lstat(os.path.join(workspace, name)).st_mtime)
+    # The folder's own time is the last resort, since mounts of buckets invent it.
+    return now - max(times, default=os.stat(workspace).st_mtime) > leases.LEASE_SECONDS
+
+
+def _host() -> str:
+    return _short(socket.gethostname())
+
+
+def _space(folder: str) -> str:
+    return _short(f"{leases.process_space()} {os.stat(folder).st_dev}")
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]

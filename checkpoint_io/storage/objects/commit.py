@@ -11,7 +11,7 @@ from checkpoint_io.storage.base import IndexFor, ShardFile, Staging, Transaction
 from checkpoint_io.storage.objects import claims
 from checkpoint_io.storage.objects.buckets import Bucket, Guard, check_stored
 from checkpoint_io.storage.objects.claims import Claim
-from checkpoint_io.storage.objects.janitor import Cleaner
+from checkpoint_io.storage.objects.cleaner import Cleaner
 from sharding_policies import limits, log
 
 _MAX_WRITERS = 64

@@ -12,8 +12,8 @@ from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage.base import Staging, Stamp, Transaction
 from checkpoint_io.storage.objects import claims
 from checkpoint_io.storage.objects.buckets import MAX_OBJECT_BYTES, MAX_PARTS, Bucket
+from checkpoint_io.storage.objects.cleaner import Cleaner
 from checkpoint_io.storage.objects.commit import ObjectStaging, ObjectTransaction
-from checkpoint_io.storage.objects.janitor import Cleaner
 from checkpoint_io.storage.remote import SIGNATURE, RemoteStorage
 from sharding_policies.sizes import format_size
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.bundle import checksums, protos, table, varints
-from checkpoint_io.bundle.slice_keys import slice_key
+from checkpoint_io.bundle.entries import slice_key
 from sharding_policies import limits
 from tests.support.arrays import bits, random_array
 from tests.support.files import data_files

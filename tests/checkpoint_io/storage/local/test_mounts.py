@@ -17,7 +17,7 @@ import pytest
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.storage import leases
-from checkpoint_io.storage.local import files, mounts, ordering, owners, workspace
+from checkpoint_io.storage.local import files, mounts, ordering, workspace
 from checkpoint_io.storage.local.store import LocalStorage
 from tests.support.arrays import bits, random_array
 from tests.support.commits import save, usual_names, version_at
@@ -45,7 +45,7 @@ def spy(monkeypatch, name, before):
 
 
 def workspaces(folder):
-    return sorted(filter(owners.NAME.fullmatch, os.listdir(folder)))
+    return sorted(filter(workspace.NAME.fullmatch, os.listdir(folder)))
 
 
 @pytest.mark.parametrize("kind", ["ext4", "nfs4", "fuse.gcsfuse"])
@@ -228,7 +228,7 @@ def test_a_slow_save_renews_its_lease(monkeypatch, prefix, tmp_path):
     monkeypatch.setattr(leases, "RENEW_SECONDS", 0.01)
     transaction = LocalStorage().begin(prefix, 1, True)
     age(tmp_path, leases.LEASE_SECONDS + 60)
-    while owners.has_expired(transaction.workspace, time.time()):
+    while workspace.has_expired(transaction.workspace, time.time()):
         time.sleep(0.01)
     transaction.close()
     assert os.listdir(tmp_path) == []
