@@ -7,7 +7,7 @@ import errno
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import fsspec
@@ -92,26 +92,13 @@ class ReadOnlyStorage(RemoteStorage):
             return []
         return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
-    def _refuse(self) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise OSError(
             errno.EROFS,
             f"{self._scheme}:// can only be read; saves need a path, s3://, gs:// or az://",
         )
 
-    def window_bytes(self, file_size: int, budget: int) -> NoReturn:
-        self._refuse()
-
-    def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> NoReturn:
-        self._refuse()
-
-    def delete(self, prefix: str) -> NoReturn:
-        self._refuse()
-
-    def begin(self, prefix: str, num_shards: int, durable: bool) -> NoReturn:
-        self._refuse()
-
-    def join(self, prefix: str, token: str, durable: bool) -> NoReturn:
-        self._refuse()
+    window_bytes = update = delete = begin = join = _refuse
 
 
 @functools.cache

@@ -215,7 +215,8 @@ def _is_known_dead(workspace: str, has_locks: bool) -> bool:
     if made is None or made["host"] != _host():
         return False
     if made["space"] == _space(folder) and leases.process_space():
-        return int(made["pid"]) == os.getpid() or not leases.is_running(made["pid"])
+        pid = int(made["pid"])
+        return pid == os.getpid() or not leases.is_running(pid)
     # The writer is from before a restart, another container, or a machine of the same name.
     return has_locks and not mount_of(folder).may_be_shared
 
