@@ -10,6 +10,8 @@ import operator
 import types
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+import msgspec
+
 from sharding_policies.geometry import Box
 
 _MAX_DEVICES = 1 << 20
@@ -147,6 +149,13 @@ class Sharding:
         return boxes
 
 
+class _Record(msgspec.Struct):
+    """A sharding as a checkpoint stores it."""
+
+    mesh: list[tuple[str, int]]
+    spec: list[list[str]]
+
+
 def to_json(sharding: Sharding) -> str:
     """The form in which a checkpoint records a sharding. Devices are left out."""
     record = {"mesh": sharding.mesh._axes, "spec": sharding.spec.dims}
@@ -156,10 +165,10 @@ def to_json(sharding: Sharding) -> str:
 def from_json(text: str) -> Sharding:
     """The inverse of `to_json`, with numbers for devices. Raises `ValueError` for other text."""
     try:
-        record = json.loads(text)
-        return Mesh(dict(record["mesh"])).shard(PartitionSpec(*record["spec"]))
-    except (KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"not a sharding record ({error!r})") from None
+        record = msgspec.convert(json.loads(text), _Record)
+        return Mesh(dict(record.mesh)).shard(PartitionSpec(*record.spec))
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise ValueError(f"not a sharding record ({error})") from None
 
 
 def device_number(device: Hashable) -> int:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.runtime.tasks import stop_if_cancelled
 from sharding_policies.errors import listing
@@ -63,6 +65,14 @@ class _NoBoard(Board):
         """There are no keys to delete."""
 
 
+class _Envelope(msgspec.Struct):
+    """What a worker posts: a message, a failure, or with neither of them a heartbeat."""
+
+    message: Message | None = None
+    failure: list[str] | None = None  # The lines of the error.
+    fault: str = ""  # The name of its `Fault`.
+
+
 class Team:
     """The workers of one collective call. Each sends to the leader, and the leader to all.
 
@@ -88,15 +98,19 @@ class Team:
 
     def send(self, message: Message) -> None:
         """Sends to the leader, or as the leader to all."""
+        self._post(_Envelope(message))
+
+    def _post(self, envelope: _Envelope) -> None:
+        text = json.dumps(msgspec.structs.asdict(envelope))
         with self._lock:
-            self._request(self._board.put, f"{self.rank}/{self._sent}", json.dumps(message))
+            self._request(self._board.put, f"{self.rank}/{self._sent}", text)
             self._sent += 1
             self._last_sent = time.monotonic()
 
     def beat(self) -> None:
         """Sends a heartbeat, if nothing has been sent for a quarter of the timeout."""
         if time.monotonic() - self._last_sent > self._timeout / 4:
-            self.send({"beat": True})
+            self._post(_Envelope())
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -129,11 +143,11 @@ class Team:
             if text is None:
                 continue
             self._read[rank] += 1
-            message: Message = json.loads(text)
-            if "failure" in message:
-                raise _TeamError(message["failure"], Fault[message["fault"]])
-            if "beat" not in message:
-                return message
+            envelope = msgspec.convert(json.loads(text), _Envelope)
+            if envelope.failure is not None:
+                raise _TeamError(envelope.failure, Fault[envelope.fault])
+            if envelope.message is not None:
+                return envelope.message
             deadline = time.monotonic() + limit
         raise _TeamError(
             f"{self.names[rank]} has been silent for {limit:g} s. It died or stalled, or it did "
@@ -198,7 +212,7 @@ class Team:
         fault = error._fault if isinstance(error, CheckpointError) else Fault.OTHER
         if not getattr(error, "unreachable", False):
             try:
-                self.send({"failure": text, "fault": fault.name})
+                self._post(_Envelope(failure=text.split("\n"), fault=fault.name))
             except _TeamError as send_error:
                 error.__context__ = error.__context__ or send_error
 

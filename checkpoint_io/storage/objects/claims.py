@@ -10,14 +10,26 @@ import secrets
 import threading
 from collections.abc import Iterable
 
+import msgspec
+
 from checkpoint_io.bundle import entries
 from checkpoint_io.storage.leases import LEASE_SECONDS, Renewal, is_running, process_space
-from checkpoint_io.storage.objects.buckets import ABSENT, Bucket, ObjectInfo
+from checkpoint_io.storage.objects.buckets import ABSENT, Bucket
 
 _NAME = re.compile(r"(?P<base>.*)\.(?P<count>\d+)\.claim", re.DOTALL)
 
 # The tokens of the claims that this process is using.
 _in_use: set[str] = set()
+
+
+class Holder(msgspec.Struct):
+    """What a stored claim says about its writer."""
+
+    token: str
+    space: str  # The writer's `process_space`, or empty if only the lease may end the claim.
+    pid: int
+    files: int | None = None
+    replaces: str | None = None  # The version of the index that the writer is about to replace.
 
 
 def claims_folder(folder: str) -> str:
@@ -48,7 +60,7 @@ class Claim:
         self.key = claim_key(folder, base, count)
         self.base, self.count, self.files = base, count, files
         self.token = secrets.token_hex(8)
-        self._notes = {"token": self.token, "space": process_space(), "pid": os.getpid()}
+        self._fields = {"token": self.token, "space": process_space(), "pid": os.getpid()}
         self._version = ABSENT
         self._writes = 0
         self._writing = threading.Lock()
@@ -69,21 +81,21 @@ class Claim:
 
     def is_held(self) -> bool:
         """Whether the stored claim has this claim's token."""
-        return holder(self._bucket, self.key).get("token") == self.token
+        return is_held(self._bucket, self.key, self.token)
 
     def keep_alive(self) -> None:
         """Renews the lease until the claim ends."""
         self._renewal.start()
 
-    def renew(self, **notes: str) -> None:
-        """Starts the lease again, with more notes for `is_dead`. Raises if the claim is lost."""
+    def renew(self, **fields: str) -> None:
+        """Restarts the lease, and sets these fields of `Holder`. Raises if the claim is lost."""
 
         def guard(_: str) -> None:
             require_held(self._bucket, self.key, self.token)
 
         with self._writing:
             guard(self._version)  # MinIO accepts a conditional write to a deleted object.
-            self._notes |= notes
+            self._fields |= fields
             self._version = self._bucket.overwrite(self.key, self._body(), guard, self._version)
 
     def release(self, touched: Iterable[str] = ()) -> None:
@@ -104,37 +116,39 @@ class Claim:
 
     def _body(self) -> bytes:
         self._writes += 1  # On S3, equal content would have an equal version.
-        return json.dumps({**self._notes, "files": self.files, "write": self._writes}).encode()
+        return json.dumps({**self._fields, "files": self.files, "write": self._writes}).encode()
 
 
-def holder(bucket: Bucket, key: str) -> dict[str, object]:
-    """What a claim says of its writer; nothing if it is gone or unreadable."""
+def read_holder(bucket: Bucket, key: str) -> Holder | None:
+    """The writer of a claim, or None if the claim is gone or unreadable."""
     try:
-        found = json.loads(bucket.get(key, 0, 4096))
-    except (FileNotFoundError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}
+        return msgspec.convert(json.loads(bucket.get(key, 0, 4096)), Holder)
+    except (FileNotFoundError, ValueError, msgspec.ValidationError):
+        return None
+
+
+def is_held(bucket: Bucket, key: str, token: str) -> bool:
+    """Whether the stored claim has this token."""
+    holder = read_holder(bucket, key)
+    return holder is not None and holder.token == token
 
 
 def require_held(bucket: Bucket, key: str, token: str) -> None:
     """Raises if another writer has judged this writer dead and taken its claim."""
-    if holder(bucket, key).get("token") != token:
+    if not is_held(bucket, key, token):
         raise OSError(errno.EBUSY, "this save stalled for so long that another cleared its files")
 
 
-def is_dead(
-    bucket: Bucket, claim: ObjectInfo, writer: dict[str, object], prefix: str, now: float
-) -> bool:
+def is_dead(bucket: Bucket, age: float, holder: Holder | None, prefix: str) -> bool:
     """Whether a claim's lease has run out, or its writer was on this machine and is gone."""
-    if now - claim.modified > LEASE_SECONDS:
+    if age > LEASE_SECONDS:
         return True
-    if not writer.get("space") or writer["space"] != process_space():
+    if holder is None or not holder.space or holder.space != process_space():
         return False
-    is_ours = writer.get("pid") == os.getpid()
-    if str(writer.get("token")) in _in_use if is_ours else is_running(writer.get("pid")):
+    is_alive = holder.token in _in_use if holder.pid == os.getpid() else is_running(holder.pid)
+    if is_alive:
         return False
     # A dead writer's index may still arrive, as long as the index that it replaces exists.
-    return "replaces" not in writer or (
-        bucket.honors_conditions
-        and bucket.version(entries.index_path(prefix)) != writer["replaces"]
+    return holder.replaces is None or (
+        bucket.honors_conditions and bucket.version(entries.index_path(prefix)) != holder.replaces
     )

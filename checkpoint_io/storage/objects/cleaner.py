@@ -84,12 +84,13 @@ class Cleaner:
             named = claims.parse_claim(item.key)
             if not named or item.key == own.key or named[1] > limits.MAX_SHARDS + 1:
                 continue
-            (base, count), writer = named, claims.holder(self.bucket, item.key)
-            if not writer and self.bucket.version(item.key) == ABSENT:
+            (base, count), holder = named, claims.read_holder(self.bucket, item.key)
+            if holder is None and self.bucket.version(item.key) == ABSENT:
                 continue
-            if claims.is_dead(self.bucket, item, writer, self.folder + base, now):
-                files = writer.get("files")
-                files = min(files, count) if isinstance(files, int) else count
+            if claims.is_dead(self.bucket, now - item.modified, holder, self.folder + base):
+                files = (
+                    count if holder is None or holder.files is None else min(holder.files, count)
+                )
                 claim = Claim(self.bucket, self.folder, base, count, files)
                 try:
                     # This fails if the writer has resumed, or if another save was quicker.

@@ -123,7 +123,7 @@ class ObjectStorage(RemoteStorage):
     def join(self, prefix: str, token: str, durable: bool) -> Staging:
         (cleaner, base), (count, owner) = self._split(prefix), token.split()
         key = claims.claim_key(cleaner.folder, base, int(count))
-        if claims.holder(self._bucket, key).get("token") != owner:
+        if not claims.is_held(self._bucket, key, owner):
             raise FileNotFoundError(errno.ENOENT, "the claim is not there", key)
         return ObjectStaging(cleaner, base, int(count), owner, _part_bytes)
 
