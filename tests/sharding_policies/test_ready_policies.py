@@ -1,3 +1,4 @@
+import os
 import random
 import re
 
@@ -155,8 +156,6 @@ def test_a_regular_expression_given_as_text_is_refused():
 
 
 def test_serving_needs_only_the_weights_files(prefix, warnings_logged):
-    import os
-
     policy = sp.GroupByPolicy(["optimizer", "typo"], within=sp.MaxShardSizePolicy(4000))
     weights, slots = tf.Variable(tf.random.normal([1500])), tf.Variable(tf.ones([1500]))
     save_with("ours", prefix, policy, model=weights, optimizer=slots)
@@ -182,7 +181,7 @@ SPECS = [(), ("x",), (None, "z"), ("x", ("y", "z")), (("z", "x"), "y"), (("x", "
 
 
 @pytest.mark.parametrize("dims", SPECS, ids=str)
-def test_mesh_geometry_is_that_of_jax(dims):
+def test_mesh_geometry_matches_jax(dims):
     jax = pytest.importorskip("jax")
     grid = np.array(jax.devices()).reshape(2, 2, 2)
     theirs = jax.sharding.NamedSharding(

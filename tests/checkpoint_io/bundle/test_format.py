@@ -61,7 +61,7 @@ def test_varints_in_bulk():
     assert (decoded.tolist(), used) == (values.tolist(), len(encoded))
 
 
-def test_slice_keys_are_those_of_stock(prefix):
+def test_slice_keys_match_stock_tensorflow(prefix):
     assert slice_key(b"v", [(100, 64), (0, -1)]).hex(" ") == "00 76 00 01 01 02 c0 64 c0 40 80 7f"
     name, starts = b"a\x00\xffb", [0, 63, 64, 8191, 8192, 1 << 20, 1 << 34, 1 << 50]
     tf.raw_ops.SaveV2(
@@ -149,7 +149,17 @@ def test_bad_entries_are_refused(prefix, edit, message):
         cio.load(prefix)
 
 
-def test_a_huge_claim_is_refused_before_allocating(prefix):
+@pytest.mark.parametrize(
+    "record", [b"{", b"[]", b'{"mesh":[["x","2"]],"spec":[]}', b'{"mesh":[],"spec":[["x"]]}']
+)
+def test_a_malformed_sharding_record_is_damage(prefix, record):
+    cio.save(prefix, {"a": np.ones(4, "f")})
+    edit_entry(prefix, b"a", lambda entry: setattr(entry.extra, "sharding", record))
+    with pytest.raises(cio.CorruptCheckpointError, match="the sharding of a does not parse"):
+        cio.open_checkpoint(prefix).sharding("a")
+
+
+def test_a_huge_stated_size_is_refused_before_allocating(prefix):
     def inflate(entry):
         entry.shape.dim[0].size, entry.size = 1 << 44, 1 << 46
 
@@ -159,7 +169,7 @@ def test_a_huge_claim_is_refused_before_allocating(prefix):
         cio.load(prefix)
 
 
-def test_limits(prefix, monkeypatch):
+def test_limits_on_entries_and_index_size_are_enforced(prefix, monkeypatch):
     cio.save(prefix, arrays := dict.fromkeys("abcd", 1))
     monkeypatch.setattr(limits, "MAX_ENTRIES", 3)
     with pytest.raises(cio.CheckpointError, match="limit of 3 entries"):
@@ -209,6 +219,7 @@ def test_a_mutated_index_gives_only_our_errors(prefix):
                 else mutate(bytes(cramjam.snappy.compress_raw(block[:-5])))
             )
             resealed = table.assemble([(last, sealed(body, int(not turn % 5)))])
+            index.unlink()  # ext4 would flush a file that is truncated and written again.
             index.write_bytes(resealed if turn % 7 else mutate(original))
             try:
                 cio.load(prefix)

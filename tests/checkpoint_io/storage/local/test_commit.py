@@ -19,6 +19,13 @@ from tests.support.commits import Tripwire, save, usual_names, version_at
 from tests.support.processes import ROOT, child_env, run_python
 
 
+@pytest.fixture
+def instant_syncs(monkeypatch):
+    """Each sync is still a step that can fail, but it does not wait for the disk."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
+
+
+@pytest.mark.usefixtures("instant_syncs")
 @pytest.mark.parametrize("old_shards", [0, 2, 3])
 def test_dying_before_any_operation_loses_nothing(old_shards, tmp_path):
     """A copy of the folder at each step is what a kill at that step would leave."""
@@ -41,13 +48,16 @@ def test_dying_before_any_operation_loses_nothing(old_shards, tmp_path):
     assert set(versions[switch:]) == {2}
 
 
+@pytest.mark.usefixtures("instant_syncs")
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "injected"), KeyboardInterrupt()], ids=repr)
 @pytest.mark.parametrize("old_shards", [0, 2, 3])
-def test_a_fault_at_every_operation(old_shards, error, tmp_path):
+def test_a_fault_at_any_operation_leaves_the_old_or_the_new_checkpoint(old_shards, error, tmp_path):
     calls, failed = [], 0
     for turn in range(1000):
         prefix = str(tmp_path / str(turn) / "ckpt")
-        old = save(prefix, 1, old_shards, size=9) and 1 if old_shards else None
+        old = 1 if old_shards else None
+        if old:
+            save(prefix, old, old_shards, size=9)
         calls.clear()
 
         def trip(name, _, turn=turn):
@@ -85,14 +95,14 @@ def test_a_fault_at_every_operation(old_shards, error, tmp_path):
 def test_large_files_are_all_synced_first_and_few_stay_open(prefix):
     events, most_open = [], 0
 
-    def note(name, args):
+    def record(name, args):
         nonlocal most_open
         most_open = max(most_open, len(os.listdir("/proc/self/fd")))
         if name == "fsync":
             events.append(os.path.basename(os.readlink(f"/proc/self/fd/{args[0]}")))
 
     before = len(os.listdir("/proc/self/fd"))
-    with Tripwire(note):
+    with Tripwire(record):
         cio.save(prefix, {"w": np.ones(80 << 20, "u1")}, policy=sp.MaxShardSizePolicy("1MiB"))
     assert sorted(map(int, events[: events.index("index-80")])) == list(range(80))
     assert most_open - before < 50
@@ -102,18 +112,18 @@ def test_large_files_are_all_synced_first_and_few_stay_open(prefix):
 def test_data_is_synced_before_the_index_and_the_folder_after(prefix, tmp_path):
     events = []
 
-    def note(name, args):
+    def record(name, args):
         if name == "fsync":
             path = os.readlink(f"/proc/self/fd/{args[0]}")
             events.append("folder" if path == str(tmp_path) else os.path.basename(path))
         elif name == "replace" and args[1].endswith(".index"):
             events.append("switch")
 
-    with Tripwire(note):
+    with Tripwire(record):
         save(prefix, 1)
     assert events[:6] == ["0", "1", "index-2", "folder", "switch", "folder"]
     events.clear()
-    with Tripwire(note):
+    with Tripwire(record):
         save(prefix, 2, durable=False)
     assert (events, version_at(prefix)) == (["switch", "switch"], 2)
 
@@ -195,7 +205,7 @@ def test_two_processes_on_one_prefix_never_give_a_mixture(prefix, tmp_path):
     assert sorted(os.listdir(tmp_path)) == usual_names(3)
 
 
-def test_ctrl_c(prefix, tmp_path):
+def test_ctrl_c_leaves_a_whole_checkpoint(prefix, tmp_path):
     writer = start_writer(prefix, 2, 10**6)
     for _ in range(5):
         writer.stdout.readline()
@@ -211,7 +221,7 @@ def test_a_short_run_of_the_kill_harness():
     assert "shardwright: 0 of 12 kills lost the checkpoint" in done.stdout, done.stderr
 
 
-def test_a_full_disk(tmp_path):
+def test_a_full_disk_keeps_the_old_checkpoint(tmp_path):
     mount = ["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", str(tmp_path)]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("cannot mount a small file system; injected faults cover the same code")
@@ -224,7 +234,7 @@ def test_a_full_disk(tmp_path):
         subprocess.run(["umount", "-l", str(tmp_path)], check=True)
 
 
-def test_a_read_only_folder(prefix, tmp_path):
+def test_a_read_only_folder_can_be_loaded_but_not_saved_to(prefix, tmp_path):
     save(prefix, 1, size=9)
     tmp_path.chmod(0o555)
     try:

@@ -62,6 +62,7 @@ def test_a_lock_file_that_stays_unreadable_fails_the_save(monkeypatch, prefix):
 
     save(prefix, 1, size=9)
     monkeypatch.setattr(locks.FileLock, "_open", unreadable)
+    monkeypatch.setattr(locks, "_MAX_ERRORS", 5)
     with pytest.raises(cio.CheckpointError, match="injected"):
         save(prefix, 2, size=9)
     assert version_at(prefix) == 1

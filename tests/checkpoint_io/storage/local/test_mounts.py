@@ -82,6 +82,7 @@ def test_windows_in_any_order_are_appended_in_order(threads, monkeypatch):
 
 def test_a_failed_window_leaves_no_other_waiting(mounted, monkeypatch, prefix, tmp_path):
     mounted("fuse.gcsfuse")
+    monkeypatch.setattr(ordering, "_STALL_SECONDS", 0.05)
     write = files.LocalFile.write
 
     def fail_second(file, offset, data):
@@ -186,7 +187,7 @@ def test_a_mount_without_rename_is_refused_before_any_data(mounted, monkeypatch,
 
 
 @pytest.mark.parametrize("host", [socket.gethostname(), "another"])
-def test_a_lock_that_others_cannot_see_costs_no_live_workspace(host, prefix, tmp_path):
+def test_a_live_workspace_is_kept_where_locks_are_not_shared(host, prefix, tmp_path):
     script = """
         import fcntl, socket, sys, checkpoint_io as cio
         fcntl.flock, socket.gethostname = lambda *_: None, lambda: sys.argv[2]
@@ -274,7 +275,7 @@ def test_overwrites_through_rclone_reach_the_folder_behind_it(flags, tmp_path):
     assert (version_at(str(source / "ckpt")), len(os.listdir(source))) == (4, 3)
 
 
-def test_a_child_process_that_ends_rclones_stream_costs_no_checkpoint(request):
+def test_a_child_process_that_ends_rclones_stream_keeps_the_old_checkpoint(request):
     prefix = os.path.dirname(open_store(request, "rclone").folder) + "/ckpt"
     save(prefix, 1, size=9)
     with pytest.raises(cio.CheckpointError, match="Mount with --vfs-cache-mode writes"):

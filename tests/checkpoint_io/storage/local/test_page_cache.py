@@ -39,7 +39,7 @@ def fetched_by(action):
     return total() - before
 
 
-def test_it_fetches_the_huge_pages_under_a_range_and_no_others(cold):
+def test_prefetch_fetches_the_huge_pages_under_a_range_and_no_others(cold):
     kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
     kind = subprocess.check_output(["stat", "-f", "-c", "%t", cold.name], text=True).strip()
     if (
@@ -95,11 +95,11 @@ def test_a_load_fills_the_cache_only_from_a_slow_disk(disk, prefix, monkeypatch)
     assert page_cache.is_uncached(path, 20 * MIB) == (disk == "fast")
 
 
-@pytest.mark.parametrize("is_past", [False, True])
-def test_a_restore_finds_damage_on_either_way_before_it_changes_anything(
-    is_past, prefix, monkeypatch
+@pytest.mark.parametrize("bypasses_cache", [False, True])
+def test_a_restore_finds_damage_before_it_changes_anything_with_or_without_the_cache(
+    bypasses_cache, prefix, monkeypatch
 ):
-    monkeypatch.setattr(bypassing.Bypass, "pays", lambda *_: is_past)
+    monkeypatch.setattr(bypassing.Bypass, "pays", lambda *_: bypasses_cache)
     variables = {key: tf.Variable(np.zeros_like(array)) for key, array in ARRAYS.items()}
     checkpoint, options = (
         cio.Checkpoint(**variables),
@@ -108,7 +108,7 @@ def test_a_restore_finds_damage_on_either_way_before_it_changes_anything(
     path = save_cold(prefix)
     checkpoint.read(prefix, options)
     assert all(bits(variables[key].numpy()) == bits(array) for key, array in ARRAYS.items())
-    assert page_cache.is_uncached(path, 20 * MIB) == is_past
+    assert page_cache.is_uncached(path, 20 * MIB) == bypasses_cache
 
     variables["b"].assign(np.zeros_like(ARRAYS["b"]))
     flip(path, 30 * MIB)

@@ -38,7 +38,7 @@ def matches_no_etag(request):
     return (412, "PreconditionFailed") if "If-Match" in request.headers else request
 
 
-def wants_md5(request):
+def requires_md5(request):
     lacks = "delete" in query(request) and "Content-MD5" not in request.headers
     return (400, "MissingContentMD5") if lacks else request
 
@@ -55,7 +55,7 @@ def lists_only_folders(request):
         (refuses_conditions, True),
         (ignores_conditions, True),
         (matches_no_etag, True),
-        (wants_md5, False),
+        (requires_md5, False),
         (lists_only_folders, False),
     ],
 )
@@ -83,7 +83,7 @@ def test_without_conditions_a_live_writer_keeps_its_files(proxied):
 
 
 @on_moto
-def test_a_passing_refusal_turns_no_condition_off(proxied, warnings_logged):
+def test_a_transient_refusal_turns_no_condition_off(proxied, warnings_logged):
     proxy, store = proxied
     proxy.edit = lambda r: (400, "ExpiredToken") if "If-None-Match" in r.headers else r
     with pytest.raises(cio.CheckpointError, match="Check the permissions or credentials"):
@@ -93,7 +93,7 @@ def test_a_passing_refusal_turns_no_condition_off(proxied, warnings_logged):
 
 @on_s3
 @pytest.mark.parametrize("algorithm", ["CRC32", "SHA256"])
-def test_a_checksum_algorithm(proxied, algorithm):
+def test_each_part_reports_the_chosen_checksum(proxied, algorithm):
     proxy, store = proxied
     sent = []
     proxy.edit = lambda request: sent.append(request) or request
@@ -161,7 +161,7 @@ def test_every_upload_has_a_checksum(proxied, setting):
     assert {header in request.headers for request in sent if request.method == "PUT"} == {True}
 
 
-def test_a_silent_server_is_given_up_on(proxied, monkeypatch, no_backoff):
+def test_a_silent_server_times_out(proxied, monkeypatch, no_backoff):
     proxy, store = proxied
     save(store, 1)
     over = threading.Event()

@@ -119,7 +119,7 @@ def test_each_request_alone_is_overtaken_by_its_successors(proxied, history):
     assert turn > 10
 
 
-def test_a_late_delete_spares_the_same_values_saved_again(proxied, warnings_logged):
+def test_a_late_delete_keeps_equal_values_saved_since(proxied, warnings_logged):
     proxy, store = proxied
     save(store, 1)
     tries = itertools.cycle(["hold", None])
@@ -139,7 +139,7 @@ def test_a_late_delete_spares_the_same_values_saved_again(proxied, warnings_logg
     assert warned == ([True] if store.kind in ("moto", "minio") else [])
 
 
-def test_late_requests_of_a_failed_save_spare_the_next(proxied):
+def test_late_requests_of_a_failed_save_do_not_damage_the_next(proxied):
     proxy, store = proxied
 
     def interrupt(*_):

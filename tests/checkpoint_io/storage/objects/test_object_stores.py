@@ -42,7 +42,7 @@ def test_each_byte_is_fetched_once_and_one_tensor_alone(proxied):
     assert data_bytes(proxy) == 80_000
 
 
-def test_passing_faults_are_retried(proxied, no_backoff):
+def test_transient_faults_are_retried(proxied, no_backoff):
     proxy, store = proxied
     faults, seen = itertools.cycle([503, "drop", 500, "refuse", "cut"]), set()
 
@@ -194,6 +194,17 @@ def test_a_writer_that_was_taken_for_dead_does_not_commit(moto_store, monkeypatc
     assert (value_at(moto_store), len(names(moto_store))) == (2, 2)
 
 
+@pytest.mark.parametrize("content", [b"not JSON", b"[]", b'{"token": "a", "pid": "one"}'])
+def test_an_unreadable_claim_stays_until_its_lease_ends(moto_store, monkeypatch, content):
+    storage = locate(moto_store.folder, moto_store.options).storage
+    storage.update(claims.claim_key(f"{moto_store.folder}/", "other", 1), lambda: content, True)
+    save(moto_store, 1)
+    assert len(leftovers(moto_store)) == 1
+    monkeypatch.setattr(claims, "LEASE_SECONDS", -1)
+    save(moto_store, 2)
+    assert leftovers(moto_store) == []
+
+
 def test_a_background_save_finishes_at_exit(moto_store):
     # A host name, unlike an address, is resolved in a thread pool.
     by_name = moto_store.through(
@@ -202,7 +213,7 @@ def test_a_background_save_finishes_at_exit(moto_store):
     script = """
         import json, sys, numpy as np, checkpoint_io as cio
         options = json.loads(sys.argv[2])
-        cio.save(sys.argv[1], {"a": np.full(5 << 20, 3)}, storage_options=options,
+        cio.save(sys.argv[1], {"a": np.full(9 << 17, 3)}, storage_options=options,
                  enable_async=True)
     """
     run_python(script, f"{moto_store.folder}/ckpt", json.dumps(by_name.options))
@@ -212,8 +223,8 @@ def test_a_background_save_finishes_at_exit(moto_store):
 def test_gcs_follows_page_tokens(request, monkeypatch):
     store = open_store(request, "gcs")
     storage = locate(store.folder, store.options).storage
-    for number in range(105):
-        storage.update(f"{store.folder}/ckpt.data-{number:05d}-of-00105", lambda: b"x", True)
+    for number in range(11):
+        storage.update(f"{store.folder}/ckpt.data-{number:05d}-of-00011", lambda: b"x", True)
     call = storage._bucket._fs.call
 
     def paged(*args, pageToken=None, **query):  # The emulator answers with a single page.
@@ -221,10 +232,10 @@ def test_gcs_follows_page_tokens(request, monkeypatch):
         if "prefix" not in query:
             return answer
         items = answer.get("items", [])
-        more = {"nextPageToken": str(first + 50)} if len(items) > first + 50 else {}
-        return {"items": items[first : first + 50], **more}
+        more = {"nextPageToken": str(first + 5)} if len(items) > first + 5 else {}
+        return {"items": items[first : first + 5], **more}
 
     monkeypatch.setattr(storage._bucket._fs, "call", paged)
-    assert len(storage.names(store.folder)) == 105
+    assert len(storage.names(store.folder)) == 11
     storage.delete(f"{store.folder}/ckpt")
     assert names(store) == []

@@ -11,7 +11,7 @@ from tests.support.registered_saver import Stack
 from tests.support.stores import names
 
 
-def test_one_that_writes_no_file(moto_store):
+def test_a_saver_that_writes_no_file_round_trips(moto_store):
     def embedding():
         api = tf.tpu.experimental.embedding
         table = api.TableConfig(vocabulary_size=4, dim=2)
@@ -26,7 +26,7 @@ def test_one_that_writes_no_file(moto_store):
     np.testing.assert_array_equal(restored, values)
 
 
-def test_one_that_writes_a_bundle(moto_store, tmp_path, monkeypatch):
+def test_a_saver_that_writes_a_bundle_round_trips(moto_store, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     options = cio.CheckpointOptions(
         storage_options=moto_store.options, policy=sp.MaxShardSizePolicy(3000)
