@@ -7,31 +7,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from checkpoint_io.api.arrays import load, open_checkpoint, save, verify
+from checkpoint_io.api.checkpoint import Checkpoint
+from checkpoint_io.api.manager import CheckpointManager
 from checkpoint_io.api.planning import plan, plan_restore
 from checkpoint_io.api.shardings import convert_sharding
 from checkpoint_io.api.tree_manager import TreeManager
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, MismatchError
+from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.tools.averaging import average
 from checkpoint_io.tools.resharding import reshard
 
 if TYPE_CHECKING:
     from checkpoint_io.api.variables import load_variables
-    from checkpoint_io.api.weights import load_weights
+    from checkpoint_io.api.weights import import_keras2_weights, load_weights
     from checkpoint_io.fit.callback import ShardedCheckpoint
-    from checkpoint_io.keras.weights.keras2 import import_keras2_weights
-    from checkpoint_io.tf.checkpoint import Checkpoint
-    from checkpoint_io.tf.manager import CheckpointManager
-    from checkpoint_io.tf.options import CheckpointOptions
     from checkpoint_io.tf.variables.devices import device_mesh
     from checkpoint_io.tf.variables.placement import place
 
 _LAZY = {
-    "Checkpoint": "keras.choosing",
-    "CheckpointManager": "keras.choosing",
-    "CheckpointOptions": "keras.choosing",
     "ShardedCheckpoint": "fit.callback",
-    "import_keras2_weights": "keras.weights.keras2",
+    "import_keras2_weights": "api.weights",
     "device_mesh": "tf.variables.devices",
     "place": "tf.variables.placement",
     "load_variables": "api.variables",

@@ -1,22 +1,25 @@
-"""The options of a checkpoint object, a manager and the Keras callback, with no framework."""
+"""The options of a save or a restore, which every entry point shares."""
 
 from __future__ import annotations
 
 import copy
-import math
+import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
-from checkpoint_io.cluster.team import DEFAULT_TIMEOUT
+from checkpoint_io.cluster.team import DEFAULT_TIMEOUT, require_timeout
 from checkpoint_io.pairing.rules import RestoreRules, require_rules
+from checkpoint_io.runtime.classes import with_base
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings, SnapshotPlace
 from checkpoint_io.storage import PathLike
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy
 
-Own = TypeVar("Own", bound="CheckpointOptions")
-# Those of `tf.train.CheckpointOptions`, which keeps them in slots.
+AnyPolicy: TypeAlias = Any  # A `ShardingPolicy`, or a `tf.train.experimental.ShardingCallback`.
+AnyOptions: TypeAlias = Any  # A `CheckpointOptions`, ours or TensorFlow's, or None.
+
+# The fields of `tf.train.CheckpointOptions`, which keeps them in slots.
 STOCK_FIELDS = (
     "experimental_io_device",
     "experimental_enable_async_checkpoint",
@@ -28,7 +31,9 @@ STOCK_FIELDS = (
 
 
 class CheckpointOptions:
-    """TensorFlow's `CheckpointOptions`, and those that Shardwright adds.
+    """The fields of `tf.train.CheckpointOptions`, which come first, and Shardwright's own.
+
+    Once TensorFlow is imported, each new instance is also a `tf.train.CheckpointOptions`.
 
     Args:
         policy: A `ShardingPolicy` or a stock `ShardingCallback`; by default one file per task.
@@ -50,12 +55,15 @@ class CheckpointOptions:
             folder has such a checkpoint.
         snapshot: Where a background save holds the values of accelerators: "device", "host", or
             "auto" for the device as far as it has room.
+
+    Raises:
+        TypeError: If an argument is of the wrong kind.
+        ValueError: If a value is out of range, or two different policies are given.
     """
 
-    experimental_io_device: str | None
-    experimental_enable_async_checkpoint: bool
-    experimental_write_callbacks: list[Callable[..., object]] | None
-    enable_async: bool
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        tf = sys.modules.get("tensorflow")
+        return object.__new__(with_base(cls, tf.train.CheckpointOptions) if tf else cls)
 
     def __init__(
         self,
@@ -64,9 +72,9 @@ class CheckpointOptions:
         experimental_write_callbacks: Sequence[Callable[..., object]] | None = None,
         enable_async: bool = False,
         experimental_skip_slot_variables: bool = False,
-        experimental_sharding_callback: Any = None,
+        experimental_sharding_callback: AnyPolicy = None,
         *,
-        policy: Any = None,
+        policy: AnyPolicy = None,
         memory_budget: int | str = DEFAULT_BUDGET,
         durable: bool = True,
         verify_first: bool | None = None,
@@ -84,12 +92,14 @@ class CheckpointOptions:
         elif experimental_sharding_callback not in (None, policy):
             raise ValueError("Give policy or experimental_sharding_callback, not both.")
         callbacks = experimental_write_callbacks
-        self._set_stock_fields(
-            experimental_io_device=experimental_io_device,
-            experimental_write_callbacks=None if callbacks is None else list(callbacks),
-            enable_async=enable_async or experimental_enable_async_checkpoint,
-            experimental_skip_slot_variables=experimental_skip_slot_variables,
-        )
+        for callback in callbacks or ():
+            if len(inspect.signature(callback).parameters) > 1:
+                raise TypeError(f"A write callback takes the prefix or nothing: {callback!r}.")
+        self.experimental_io_device = experimental_io_device
+        self.experimental_write_callbacks = None if callbacks is None else list(callbacks)
+        self.enable_async = enable_async or experimental_enable_async_checkpoint
+        self.experimental_enable_async_checkpoint = self.enable_async
+        self.experimental_skip_slot_variables = experimental_skip_slot_variables
         self.policy = policy
         self.memory_budget = memory_budget
         self.durable = durable
@@ -99,82 +109,70 @@ class CheckpointOptions:
         self.verify_first = verify_first
         self.rules = require_rules(rules)
         self.progress = progress
-        if not 0 < cluster_timeout < math.inf:
-            raise ValueError(
-                f"cluster_timeout must be positive seconds, but is {cluster_timeout!r}."
-            )
-        self.cluster_timeout = cluster_timeout
+        self.cluster_timeout = require_timeout(cluster_timeout)
         self.storage_options = storage_options
         self.snapshot = snapshot
         self.memory_budget = settings_of(self).budget.total
 
-    def _set_stock_fields(self, **fields: Any) -> None:
-        vars(self).update(fields, experimental_enable_async_checkpoint=False)
-
     @property
-    def policy(self) -> Any:
+    def policy(self) -> AnyPolicy:
         """The policy that plans the files."""
         return self.experimental_sharding_callback
 
     @policy.setter
-    def policy(self, policy: Any) -> None:
-        self.experimental_sharding_callback = require_callback(policy)
+    def policy(self, policy: AnyPolicy) -> None:
+        self.experimental_sharding_callback = _require_any_policy(policy)
 
-    def __copy__(self: Own) -> Own:
-        return _copy_into(object.__new__(type(self)), self)
+    def __copy__(self) -> CheckpointOptions:
+        return _copy_into(CheckpointOptions.__new__(type(self)), self)
 
 
-def settings_of(own: CheckpointOptions) -> Settings:
-    """The settings, with a new budget, for one save or restore."""
+def settings_of(options: CheckpointOptions) -> Settings:
+    """The engine's settings, with a new budget, for one save or restore."""
     return Settings.of(
-        own.memory_budget,
-        own.durable,
-        own.verify_first,
-        own.progress,
-        own.storage_options,
-        snapshot=own.snapshot,
+        options.memory_budget,
+        options.durable,
+        options.verify_first,
+        options.progress,
+        options.storage_options,
+        snapshot=options.snapshot,
     )
 
 
-def require_callback(policy: Any) -> Any:
-    """Checks a `policy` argument that may be a stock callback too."""
-    if policy is None:
-        return ShardByTaskPolicy()
-    tf = sys.modules.get("tensorflow")
-    if isinstance(policy, tf.train.experimental.ShardingCallback if tf else ShardingPolicy):
-        return policy
-    raise TypeError(
-        'policy must be a ShardingPolicy instance, such as MaxShardSizePolicy("500MB"), or a '
-        f"tf.train.experimental.ShardingCallback, but is {policy!r}."
-    )
-
-
-def own_copy(options: Any) -> CheckpointOptions:
-    """A copy of any options or None."""
-    return copy_as(CheckpointOptions, options)
-
-
-def copy_as(kind: type[Own], options: Any) -> Own:
-    """A copy, of a class of ours, of any options or None."""
+def copy_options(options: AnyOptions) -> CheckpointOptions:
+    """Checks an `options` argument, and returns a copy of our class that the caller may change."""
     if options is None:
-        return kind()
+        return CheckpointOptions()
     tf = sys.modules.get("tensorflow")
     if not isinstance(options, (CheckpointOptions, tf.train.CheckpointOptions if tf else ())):
         raise TypeError(
             f"options must be a CheckpointOptions, but is {options!r}. "
             "A policy goes in CheckpointOptions(policy=...)."
         )
-    own = _copy_into(kind(), options)
+    copied = _copy_into(CheckpointOptions(), options)
     # TensorFlow's methods look at the second, and would start a background save of their own.
-    own.enable_async = own.enable_async or own.experimental_enable_async_checkpoint
-    own.experimental_enable_async_checkpoint = False
-    return own
+    copied.enable_async = copied.enable_async or copied.experimental_enable_async_checkpoint
+    copied.experimental_enable_async_checkpoint = False
+    return copied
 
 
-def _copy_into(result: Own, options: Any) -> Own:
-    result.__dict__.update(getattr(options, "__dict__", {}))
+def _copy_into(result: CheckpointOptions, options: AnyOptions) -> CheckpointOptions:
+    fields = getattr(options, "__dict__", {})
+    vars(result).update({k: v for k, v in fields.items() if k not in STOCK_FIELDS})
     for name in STOCK_FIELDS:
         setattr(result, name, getattr(options, name))
     result.policy = options.experimental_sharding_callback
     result.experimental_write_callbacks = copy.copy(options.experimental_write_callbacks)
     return result
+
+
+def _require_any_policy(policy: AnyPolicy) -> AnyPolicy:
+    if policy is None:
+        return ShardByTaskPolicy()
+    tf = sys.modules.get("tensorflow")
+    if isinstance(policy, (ShardingPolicy, tf.train.experimental.ShardingCallback if tf else ())):
+        return policy
+    raise TypeError(
+        'policy must be a ShardingPolicy instance, such as MaxShardSizePolicy("500MB"), or a '
+        f"tf.train.experimental.ShardingCallback, but is {policy!r}."
+    )

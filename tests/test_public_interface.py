@@ -22,7 +22,8 @@ def describe(name, value):
         yield name + signature(value)
         return
     if issubclass(value, Exception):
-        yield f"{name} < {value.__base__.__name__}"
+        public = (b for b in value.__mro__[1:] if b.__name__ != "PrintableError")
+        yield f"{name} < {next(public).__name__}"
         return
     fields = getattr(value, "__dataclass_fields__", ())
     yield from (f"{name}.{field}" for field in fields if field[0] != "_")
@@ -62,15 +63,28 @@ def test_private_names_of_other_libraries_are_not_smuggled_in_as_text():
 
 def test_a_tensorflow_without_a_private_hook_gives_one_message(prefix):
     script = """
-        import sys, tensorflow as tf, checkpoint_io as cio, sharding_policies as sp
+        import sys, pytest, tensorflow as tf, checkpoint_io as cio, sharding_policies as sp
         from tensorflow.python.checkpoint import save_util
         del save_util._get_and_write_registered_savers
-        try:
-            cio.Checkpoint
-        except ImportError as error:
-            print(error)
-        tensors = {"a": tf.constant([1, 2]), "v": tf.Variable(3)}
-        print(cio.load(cio.save(sys.argv[1], tensors, policy=sp.BalancedPolicy(2)))["v"])
+        for use in (cio.Checkpoint, lambda: cio.save(sys.argv[1], {"v": tf.Variable(3)})):
+            with pytest.raises(ImportError, match="lacks a private hook"):
+                use()
+        print(cio.load(cio.save(sys.argv[1], {"v": 3}, policy=sp.BalancedPolicy(2)))["v"])
     """
-    message, value = run_python(script, prefix).stdout.splitlines()
-    assert ("lacks a private hook" in message, value) == (True, "3")
+    assert run_python(script, prefix).stdout == "3\n"
+
+
+def test_only_the_adapters_and_the_callback_import_a_framework():
+    script = """
+        import importlib, pathlib, sys
+        import checkpoint_io as cio
+        cio.Checkpoint, cio.CheckpointManager, cio.CheckpointOptions()
+        root = pathlib.Path(cio.__file__).parent
+        for folder in sys.argv[1:]:
+            for path in (root / folder).rglob("*.py"):
+                parts = path.relative_to(root.parent).with_suffix("").parts
+                importlib.import_module(".".join(parts).removesuffix(".__init__"))
+        print(sorted({"tensorflow", "keras", "jax"} & sys.modules.keys()))
+    """
+    folders = "tools trees manager formats save restore pairing cluster transfer bundle runtime"
+    assert run_python(script, *folders.split()).stdout == "[]\n"

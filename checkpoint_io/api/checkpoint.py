@@ -1,111 +1,148 @@
-"""`Checkpoint` for Keras objects on JAX."""
+"""The checkpoint object, for TensorFlow's objects and for Keras's on either backend."""
 
 from __future__ import annotations
 
-import functools
 import os
-from typing import Any
+import threading
+from typing import TYPE_CHECKING, Any
 
 from checkpoint_io.api import frameworks
-from checkpoint_io.bundle.entries import NO_LABEL
-from checkpoint_io.keras.choosing import instead_of
-from checkpoint_io.keras.graph.completeness import report_of
-from checkpoint_io.keras.loader import KerasLoader
-from checkpoint_io.keras.private.tracking import ANY_CONTAINER, Root, is_node_on_jax
-from checkpoint_io.keras.private.variables import require_supported_backend, value_of
-from checkpoint_io.keras.state import KerasState, values_of
-from checkpoint_io.keras.status import LoadStatus
-from checkpoint_io.keras.walk import require_all_reached
-from checkpoint_io.manager import unmanaged
-from checkpoint_io.options import CheckpointOptions, own_copy
-from checkpoint_io.pairing.report import RestoreReport
-from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.bundle import state_file
+from checkpoint_io.errors import explained
+from checkpoint_io.keras.objects import AnyCheckpoint, Status
+from checkpoint_io.options import AnyOptions, copy_options
 from checkpoint_io.runtime import background
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.reuse.increments import preview
+from checkpoint_io.runtime.classes import with_base
 from checkpoint_io.storage import Location, PathLike, locate
-from sharding_policies import Plan, ShardingPolicy
-from sharding_policies.validation import lay_out
+
+_counting = threading.RLock()  # Held while a checkpoint's `save_counter` moves.
 
 
-class Checkpoint(Root):
-    """Saves Keras layers, optimizers and variables as `tf.train.Checkpoint` does on TensorFlow.
+class Checkpoint:
+    """A drop-in `tf.train.Checkpoint`: faster, atomic, verified and in bounded memory.
 
-    They may be in plain lists, tuples and dicts. A layer must be built before it is restored.
+    With TensorFlow's objects, an instance is a `tf.train.Checkpoint`. In graph mode, inside a
+    `tf.function`, with a remote `experimental_io_device`, and on file systems that only
+    `tf.io.gfile` knows, it runs TensorFlow's own ops with the same policy.
+
+    With objects of Keras on JAX, it needs no TensorFlow and writes the same keys. It then takes
+    layers, optimizers and variables, in plain lists, tuples and dicts. A layer must be built
+    before it is restored.
+
+    Args:
+        root: An object whose attributes become the checkpoint's own.
+        **kwargs: The objects to save, by name. With none, Keras's backend chooses the framework.
+
+    Raises:
+        ValueError: If an object cannot be saved, or the objects are of two frameworks.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        other = instead_of(cls, [args, kwargs])
-        return other(*args, **kwargs) if other else object.__new__(cls)
+    # The methods use no state of their own and no `super`, so a manager can lend them to any
+    # checkpoint object.
 
     def __init__(self, root: Any = None, **kwargs: Any) -> None:
-        require_supported_backend()
-        given = kwargs if root is None else {**kwargs, "root": root}
-        vars(self).update(sorted(given.items()))
-        require_all_reached(self)
-        for name, value in given.items():
-            if not is_node_on_jax(value) and not isinstance(value, ANY_CONTAINER):
-                raise ValueError(
-                    f"{name} must be a Keras layer, optimizer or variable, or a list, tuple or "
-                    f"dict of such, but is a {type(value).__name__}."
-                )
+        set_by_subclass = dict(vars(self))
+        base = frameworks.objects_for([root, kwargs, set_by_subclass]).checkpoint_base
+        vars(self).clear()
+        self.__class__ = with_base(type(self), base)
+        base.__init__(self, root, **kwargs)
+        for name, value in set_by_subclass.items():
+            setattr(self, name, value)  # Only now does the framework track it.
 
-    @functools.cached_property
-    def save_counter(self) -> Any:
-        """The variable that numbers the checkpoints of `save`."""
-        import keras
+    if TYPE_CHECKING:  # The objects and `save_counter` are attributes.
 
-        return keras.Variable("zeros", (), "int32", trainable=False, name="save_counter")
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
-    def save(self, file_prefix: PathLike, options: Any = None) -> str:
-        """Saves to `file_prefix` with the next `save_counter` appended, and returns that prefix."""
-        background.wait()  # Before the counter moves, since this may raise.
-        own = own_copy(options)
-        prefix = f"{os.fsdecode(file_prefix)}-{count_save(self)}"
-        place = locate(prefix, own.storage_options)
-        own.experimental_write_callbacks = [
-            *(own.experimental_write_callbacks or ()),
-            lambda: unmanaged.list_alone(place, own.durable),
-        ]
-        return self.write(prefix, own)
+    def save(self, file_prefix: PathLike, options: AnyOptions = None) -> str:
+        """Saves to `file_prefix` with the next `save_counter` appended.
 
-    def write(self, file_prefix: PathLike, options: Any = None) -> str:
-        """Saves to the prefix as it is, and returns it."""
-        own, prefix = own_copy(options), os.fsdecode(file_prefix)
-        unmanaged.save(KerasState(self, own), prefix, own.storage_options)
-        return prefix
+        The folder's state file then names this checkpoint alone, as with stock TensorFlow.
 
-    def read(self, save_path: PathLike | None, options: Any = None) -> Any:
-        """Restores from a prefix that `write` or `save` returned, and returns a status."""
-        state = KerasState(self, own_copy(options))
-        background.wait()
-        return LoadStatus(None) if save_path is None else state.restore(os.fsdecode(save_path))
+        Args:
+            file_prefix: A path or URL.
+            options: `CheckpointOptions`, ours or TensorFlow's.
 
-    def restore(self, save_path: PathLike | None, options: Any = None) -> Any:
-        """The same as `read`."""
-        return self.read(save_path, options)
+        Returns:
+            The prefix, with its number.
+
+        Raises:
+            CheckpointError: If the save fails, or the last background save has failed.
+        """
+        objects, own = frameworks.objects_of(self), copy_options(options)
+
+        def save() -> Any:
+            background.wait()  # Before the counter moves, since this may raise.
+            if objects.why_stock_ops(os.fsdecode(file_prefix), own):
+                return objects.checkpoint_base.save(self, file_prefix, own)
+            prefix = f"{os.fsdecode(file_prefix)}-{count_save(self)}"
+            location = locate(prefix, own.storage_options)
+            own.experimental_write_callbacks = [
+                *(own.experimental_write_callbacks or ()),
+                lambda: _list_alone(location, own.durable),
+            ]
+            return self._write(prefix, own)
+
+        with objects.errors():
+            saved: str = objects.run_save(save)
+        return saved
+
+    def write(self, file_prefix: PathLike, options: AnyOptions = None) -> str:
+        """Saves to the prefix as it is. It takes, returns and raises what `save` does."""
+        return self._write(file_prefix, options)
+
+    def _write(self, file_prefix: PathLike, options: AnyOptions = None) -> str:
+        """The method that `write`, `save` and TensorFlow's own manager all call."""
+        objects, own = frameworks.objects_of(self), copy_options(options)
+        with objects.errors():
+            return objects.run_save(lambda: objects.write(self, file_prefix, own))
+
+    def read(self, save_path: PathLike | None, options: AnyOptions = None) -> Status:
+        """Restores the objects that exist, and arranges for the others to be restored when made.
+
+        Args:
+            save_path: A prefix that `write` or `save` returned, or None to restore nothing.
+            options: `CheckpointOptions`, ours or TensorFlow's.
+
+        Returns:
+            A status with TensorFlow's assertions, and a `report` unless TensorFlow's ops ran.
+
+        Raises:
+            MismatchError: If a shape or dtype differs. No variable has changed then.
+            CorruptCheckpointError: If the checkpoint is damaged.
+            CheckpointError: If there is no checkpoint, or it cannot be read.
+        """
+        objects, own = frameworks.objects_of(self), copy_options(options)
+        with objects.errors():
+            background.wait()
+            if save_path is None:
+                return objects.empty_status(self, own)
+            return objects.read(self, save_path, own)
+
+    def restore(self, save_path: PathLike | None, options: AnyOptions = None) -> Status:
+        """Like `read`, but also restores `save_counter` and takes a SavedModel's folder."""
+        objects = frameworks.objects_of(self)
+        with objects.errors():
+            return objects.restore(self, save_path, copy_options(options))
 
     def sync(self) -> None:
-        """Waits for the background save, if there is one, and raises its failure."""
-        background.wait(insist=True)
+        """Waits for the background save, if there is one.
 
-    def dry_save(self, policy: ShardingPolicy, base: Location | None, settings: Settings) -> Plan:
-        values, labels = values_of(self, {})
-        sources = frameworks.sources(values, policy.stock_compatible, snapshot=False)
-        for source in sources:
-            source.info = labels.get(source.info.key, NO_LABEL).on(source.info)
-        layout = lay_out(policy, [source.info for source in sources])
-        return layout.to_plan() if base is None else preview(layout, sources, base, settings)
-
-    def dry_restore(self, reader: BundleReader, rules: RestoreRules | None) -> RestoreReport:
-        loader = KerasLoader(reader, CheckpointOptions(rules=rules))
-        loader.gather(self)
-        return report_of(loader)
+        Raises:
+            CheckpointError: If that save has failed.
+        """
+        with frameworks.objects_of(self).errors():
+            background.wait(insist=True)
 
 
-def count_save(checkpoint: Checkpoint) -> int:
-    """Moves `save_counter` on, and gives a number that no other thread gets."""
-    with unmanaged.counting:
-        checkpoint.save_counter.assign_add(1)
-        return int(value_of(checkpoint.save_counter))
+def count_save(checkpoint: AnyCheckpoint) -> int:
+    """Adds one to a checkpoint's `save_counter`, and returns a number that no other thread gets."""
+    with _counting:
+        return frameworks.objects_of(checkpoint).count_save(checkpoint)
+
+
+def _list_alone(location: Location, durable: bool) -> None:
+    folder, name = os.path.split(location.path)
+    path, state = os.path.join(folder, state_file.NAME), state_file.State(name, {name: 0})
+    with explained("write", path):
+        location.storage.update(path, lambda: state_file.encode(state), durable)

@@ -1,161 +1,100 @@
-"""Sends each array to the code for its framework, which is imported only if it is in use."""
+"""Picks the adapter for an array or an object, and imports only the framework that is in use."""
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from checkpoint_io.bundle.variants import Variant
+from checkpoint_io.arrays import Arrays, Like, is_jax, is_tensorflow
+from checkpoint_io.keras.objects import AnyCheckpoint, Objects
 from checkpoint_io.keras.private.layers import is_keras_variable
-from checkpoint_io.keras.private.variables import backend_name, value_of
-from checkpoint_io.transfer.sources import Source, array_source
-from checkpoint_io.transfer.targets import Match, NewArray, Target
-from checkpoint_io.trees import plain
-from sharding_policies import dtypes, geometry, log
-from sharding_policies.tensors import with_details
+from checkpoint_io.keras.private.tracking import Root, is_keras_state, is_trackable, leaves_in
+from checkpoint_io.keras.private.variables import backend_name, require_supported_backend
 
-_ELEMENTS_AT_ONCE = 1 << 20
+_NUMPY_ARRAYS = Arrays()
 
 
-def is_tensorflow(value: Any) -> bool:
-    """Whether a value is a TensorFlow tensor or variable."""
-    tf = sys.modules.get("tensorflow")
-    if tf is None or isinstance(value, np.ndarray):
+def arrays_for(value: Like) -> Arrays:
+    """The adapter for an array, a variable, or what stands for one."""
+    if isinstance(value, np.ndarray):
+        return _NUMPY_ARRAYS
+    if is_jax(value) or _stands_for_jax(value):
+        return _jax_arrays()
+    return _tensorflow_arrays() if is_tensorflow(value) else _NUMPY_ARRAYS
+
+
+def _stands_for_jax(value: Like) -> bool:
+    if (jax := sys.modules.get("jax")) is None:
         return False
-    return bool(tf.is_tensor(value)) or any(
-        kind.__name__ == "Trackable" for kind in type(value).__mro__
-    )
-
-
-def is_jax(value: Any) -> bool:
-    """Whether a value is a `jax.Array`."""
-    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
-
-
-def unwrapped(value: Any) -> Any:
-    """The array of a Keras variable on the JAX backend, and any other value itself."""
-    return value_of(value) if is_keras_variable(value) and backend_name() == "jax" else value
-
-
-def is_partial(value: Any) -> bool:
-    """Whether a value is a `jax.Array` that other processes hold parts or replicas of."""
-    return is_jax(value) and not getattr(value, "is_fully_addressable", True)
-
-
-def _jax_leaves(value: Any) -> Any:
-    """The module for JAX's arrays, if a value is one or stands for one."""
-    jax = sys.modules.get("jax")
-    if jax is None or not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
-        return None
-    from checkpoint_io.jax import leaves
-
-    return leaves
-
-
-def is_key(value: Any) -> bool:
-    """Whether a value holds JAX's typed random keys, or stands for them."""
-    return bool((leaves := _jax_leaves(value)) and leaves.is_key(value))
-
-
-def stored_like(like: Any) -> Any:
-    """What has the shape and the dtype that a checkpoint holds for `like`."""
-    return leaves.stored_like(like) if (leaves := _jax_leaves(like)) else like
-
-
-def typed_like(array: Any, like: Any) -> Any:
-    """The inverse of `stored_like`, for a restored array."""
-    return leaves.typed_like(array, like) if (leaves := _jax_leaves(like)) else array
-
-
-def placed_like(array: NDArray[Any], like: Any) -> Any:
-    """A small array on the devices of `like`, if it names any."""
-    return leaves.placed_like(array, like) if (leaves := _jax_leaves(like)) else array
-
-
-def is_description(value: Any) -> bool:
-    """Whether a value has a shape and a dtype, and is not one of JAX's containers of arrays."""
-    if isinstance(value, Mapping) or not (hasattr(value, "shape") and hasattr(value, "dtype")):
-        return False
-    jax = sys.modules.get("jax")
-    return jax is None or isinstance(value, tuple) or jax.tree_util.all_leaves([value])
-
-
-def sources(arrays: Mapping[str, Any], stock_compatible: bool, snapshot: bool) -> list[Source]:
-    """The sources for named arrays. With `snapshot`, later changes do not reach them."""
-    found: list[Source] = []
-    for key, value in arrays.items():
-        if is_jax(value):
-            from checkpoint_io.jax.sources import jax_sources
-
-            found += jax_sources(key, value, stock_compatible, snapshot)
-        elif is_tensorflow(value):
-            found += _tensorflow_sources(key, value, stock_compatible, snapshot)
-        else:
-            found.append(array_source(key, plain.storable(value), snapshot))
-    for source in found:
-        if source.info.task:  # This process writes them all.
-            source.info = with_details(source.info, task="")
-    return found
-
-
-def _tensorflow_sources(
-    key: str, value: Any, stock_compatible: bool, snapshot: bool
-) -> list[Source]:
-    try:
-        from checkpoint_io.tf.graph.by_name import value_sources
-    except ImportError as error:
-        log.warning("Copying each tensor whole to save it: %s", error, once=True)
-        return [array_source(key, value.numpy(), snapshot=False)]
-    return value_sources(key, value, stock_compatible, snapshot)
-
-
-def holds_variants(value: Any) -> bool:
-    """Variants load as object arrays, as strings do, so only the elements tell them apart."""
     return (
-        isinstance(value, np.ndarray)
-        and value.dtype == object
-        and all(isinstance(element, Variant) for element in value.flat)
+        isinstance(value, jax.ShapeDtypeStruct)
+        or (is_keras_variable(value) and backend_name() == "jax")
+        or isinstance(getattr(value, "sharding", None), jax.sharding.Sharding)
     )
 
 
-def target(match: Match, like: Any) -> Target:
-    """A target whose `array` attribute ends up as the kind of array that `like` asks for."""
-    jax_sharding = getattr(sys.modules.get("jax.sharding"), "Sharding", ())
-    if isinstance(getattr(like, "sharding", None), jax_sharding):
-        from checkpoint_io.jax.shardings import sharding_of
-        from checkpoint_io.jax.targets import JaxTarget
-
-        if sharding_of(like) is not None:
-            return JaxTarget(match, like)
-    if match.keeps and match.stored_part(match.box) != match.box and is_tensorflow(like):
-        return _OverVariable(match, match.box, like)
-    return NewArray(match, match.box, like)
+def objects_for(given: object) -> Objects:
+    """The adapter for some objects, in any nesting of containers. With none, Keras's backend's."""
+    leaves = list(leaves_in(given))
+    if any(map(_is_off_tensorflow, leaves)) and backend_name() != "tensorflow":
+        require_supported_backend()
+        return _jax_objects()
+    is_on_jax = (backend_name() or os.environ.get("KERAS_BACKEND")) == "jax"
+    if is_on_jax and not any(map(is_trackable, leaves)):
+        return _jax_objects()
+    return _tensorflow_objects()
 
 
-class _OverVariable(NewArray):
-    """Starts from the values of any kind of TensorFlow variable, however it is spread out."""
-
-    def memory(self) -> NDArray[Any]:
-        ((match, whole),) = self.parts
-        self.array = np.empty(whole.shape, match.dtype.numpy)
-        for source in _tensorflow_sources(
-            match.key, self._present, stock_compatible=False, snapshot=False
-        ):
-            held = source.info.box
-            for box in geometry.runs(held, 0, held.size, _ELEMENTS_AT_ONCE):
-                self.array[geometry.index_in(box, whole)] = source.read(box)
-        return self.array
+def _is_off_tensorflow(obj: object) -> bool:
+    return (isinstance(obj, Root) or is_keras_state(obj)) and not is_trackable(obj)
 
 
-def describe(key: str, value: Any) -> tuple[dtypes.DType, Sequence[int | None]]:
-    """The dtype and shape of anything that has them, or of a Python scalar."""
-    if isinstance(value, bool | int | float | complex | str | bytes):
-        value = np.asarray(value)
-    try:
-        return dtypes.lookup(value.dtype), tuple(value.shape)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise TypeError(f"{key!r} needs a shape and a dtype: {error}.") from None
+def is_checkpoint(value: object) -> bool:
+    """Whether a value is a checkpoint object, ours or TensorFlow's."""
+    tf = sys.modules.get("tensorflow")
+    stock = (tf.train.Checkpoint, tf.compat.v1.train.Checkpoint) if tf else ()
+    return isinstance(value, (Root, *stock))
+
+
+def objects_of(checkpoint: AnyCheckpoint) -> Objects:
+    """The adapter for the objects that a checkpoint holds."""
+    if not is_checkpoint(checkpoint):
+        raise TypeError(
+            "Saving and restoring need a checkpoint_io.Checkpoint or a tf.train.Checkpoint, "
+            f"not {checkpoint!r}."
+        )
+    return _jax_objects() if isinstance(checkpoint, Root) else _tensorflow_objects()
+
+
+def in_jax_cluster() -> bool:
+    """Whether this process has joined others through `jax.distributed`."""
+    return bool((jax := sys.modules.get("jax")) and jax.distributed.is_initialized())
+
+
+@functools.cache
+def _jax_arrays() -> Arrays:
+    from checkpoint_io.jax.arrays import JAX_ARRAYS
+
+    return JAX_ARRAYS
+
+
+@functools.cache
+def _tensorflow_arrays() -> Arrays:
+    from checkpoint_io.tf.arrays import TENSORFLOW_ARRAYS
+
+    return TENSORFLOW_ARRAYS
+
+
+def _jax_objects() -> Objects:
+    from checkpoint_io.jax.objects import JAX_OBJECTS
+
+    return JAX_OBJECTS
+
+
+def _tensorflow_objects() -> Objects:
+    from checkpoint_io.tf.objects import TENSORFLOW_OBJECTS
+
+    return TENSORFLOW_OBJECTS

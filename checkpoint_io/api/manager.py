@@ -1,44 +1,40 @@
-"""The arguments and the ways of `tf.train.CheckpointManager`, for any framework's checkpoint."""
+"""The manager of a checkpoint object, with the arguments of `tf.train.CheckpointManager`."""
 
 from __future__ import annotations
 
-import abc
-import contextlib
+import copy
 import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-import numpy as np
-
+from checkpoint_io.api import frameworks
+from checkpoint_io.api.checkpoint import Checkpoint, count_save
+from checkpoint_io.arrays import Array
+from checkpoint_io.keras.objects import AnyCheckpoint, Objects
 from checkpoint_io.manager.arguments import require_ranked, retention_of
-from checkpoint_io.manager.manager import Manager, State
+from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.retention import Retention
-from checkpoint_io.options import CheckpointOptions, own_copy, settings_of
+from checkpoint_io.options import AnyOptions, CheckpointOptions, copy_options
 from checkpoint_io.runtime import background
-from checkpoint_io.storage import PathLike, locate
+from checkpoint_io.runtime.classes import with_base, with_methods
+from checkpoint_io.storage import PathLike
 
 
-def open_manager(
-    directory: str,
-    name: str,
-    retention: Retention,
-    options: CheckpointOptions,
-    mirror: PathLike | None = None,
-) -> Manager:
-    """The manager of a folder on any file system that we know."""
-    place, settings = locate(directory or ".", options.storage_options), settings_of(options)
-    return Manager(
-        place.storage, place.path, directory, name, retention, mirror=mirror, settings=settings
-    )
-
-
-class CountedManager(abc.ABC):
-    """A drop-in `tf.train.CheckpointManager`. The positional arguments are TensorFlow's.
-
-    A checkpoint stays as long as any rule keeps it.
+class CheckpointManager:
+    """A drop-in `tf.train.CheckpointManager`. A checkpoint stays as long as any rule keeps it.
 
     Args:
+        checkpoint: A `Checkpoint`, ours or TensorFlow's.
+        directory: A folder, or the URL of one in a bucket.
+        max_to_keep: How many of the latest checkpoints to keep; None keeps all.
+        keep_checkpoint_every_n_hours: Also keep one from each such span of time, for good.
+        checkpoint_name: What comes before the number in each prefix.
+        step_counter: A variable that holds the training step.
+        checkpoint_interval: The fewest steps between two saves.
+        init_fn: Called by `restore_or_initialize` if there is no checkpoint.
+        last_checkpoint_step: The step that `checkpoint_interval` is first counted from.
         options: The `CheckpointOptions` of every save and restore.
         keep_best: Also keep this many with the best `metric` passed to `save`.
         metric: The name of that metric.
@@ -47,21 +43,24 @@ class CountedManager(abc.ABC):
             `step_counter` if there is one, and otherwise the checkpoint's number.
         mirror: A second folder or URL, to which checkpoints are copied in the background. A
             restore takes the newest from either place.
+
+    Raises:
+        ValueError: If a count is not positive, or the arguments contradict each other.
     """
 
     def __init__(
         self,
-        checkpoint: Any,
+        checkpoint: AnyCheckpoint,
         directory: PathLike,
         max_to_keep: int | None,
         keep_checkpoint_every_n_hours: float | None = None,
         checkpoint_name: str = "ckpt",
-        step_counter: Any = None,
+        step_counter: Array = None,
         checkpoint_interval: int | None = None,
         init_fn: Callable[[], object] | None = None,
         last_checkpoint_step: int | None = None,
         *,
-        options: Any = None,
+        options: AnyOptions = None,
         keep_best: int | None = None,
         metric: str = "loss",
         mode: Literal["min", "max"] = "min",
@@ -72,66 +71,123 @@ class CountedManager(abc.ABC):
             raise ValueError("checkpoint_interval needs a step_counter.")
         hours = keep_checkpoint_every_n_hours
         retention = retention_of(max_to_keep, keep_best, metric, mode, keep_every, hours)
-        self._checkpoint = checkpoint
-        self._directory, name = os.fsdecode(directory), os.fsdecode(checkpoint_name)
-        self._checkpoint_prefix = os.path.join(self._directory, name)
+        own, objects = copy_options(options), frameworks.objects_for(checkpoint)
+        self._attach(
+            checkpoint,
+            open_manager(objects, directory, retention, own, checkpoint_name, mirror),
+            own,
+        )
         self._step_counter = step_counter
         self._checkpoint_interval = checkpoint_interval
         self._last_checkpoint_step: float | None = last_checkpoint_step
         self._init_fn = init_fn
-        self._options = own_copy(options)
-        self._core = self._open(name, retention, mirror)
-        # Until a save or restore has shown who leads a cluster, nobody copies to the mirror.
-        self._core.leads = mirror is None or not self._in_cluster()
+
+    def _attach(
+        self, checkpoint: AnyCheckpoint, manager: Manager, options: CheckpointOptions
+    ) -> None:
+        self._objects = frameworks.objects_for(checkpoint)
+        # It shares no state with TensorFlow's class, from which it derives only to pass for one.
+        self.__class__ = with_base(type(self), self._objects.manager_base)
+        self._checkpoint, self._manager, self._options = checkpoint, manager, options
+        self._checkpoint_prefix = os.path.join(manager.directory, manager.name)
+        self._step_counter = self._checkpoint_interval = self._init_fn = None
+        self._last_checkpoint_step = None
+
+    @property
+    def checkpoint(self) -> AnyCheckpoint:
+        """The checkpoint object."""
+        return self._checkpoint
+
+    @property
+    def directory(self) -> str:
+        """The folder, as it was given."""
+        return self._manager.directory
+
+    @property
+    def checkpoint_interval(self) -> int | None:
+        """The fewest steps between two saves."""
+        return self._checkpoint_interval
 
     @property
     def checkpoints(self) -> list[str]:
         """The prefixes of the committed checkpoints that are kept, oldest first."""
-        return self._core.checkpoints
+        return self._manager.checkpoints
 
     @property
     def latest_checkpoint(self) -> str | None:
         """The prefix of the newest committed checkpoint."""
-        return self._core.latest
+        return self._manager.latest
 
     @property
     def best_checkpoint(self) -> str | None:
         """The prefix of the kept checkpoint with the best metric."""
-        return self._core.path(best.name) if (best := self._core.best) else None
+        return self._manager.path(best.name) if (best := self._manager.best) else None
 
     def save(
         self,
-        checkpoint_number: Any = None,
+        checkpoint_number: Array = None,
         check_interval: bool = True,
-        options: Any = None,
+        options: AnyOptions = None,
         *,
-        metrics: Mapping[str, Any] | None = None,
+        metrics: Mapping[str, Array] | None = None,
     ) -> str | None:
-        """Saves, then deletes what has expired. Returns the prefix, or None if it is not yet time.
+        """Saves, then deletes what has expired.
 
-        `options` replace the manager's for this save. `metrics` are numbers to remember by name.
+        Args:
+            checkpoint_number: The number in the prefix; by default the next `save_counter`.
+            check_interval: With False, `checkpoint_interval` only keeps a step from being saved
+                twice.
+            options: These replace the manager's for this save.
+            metrics: Numbers to record with the checkpoint, by name.
+
+        Returns:
+            The prefix, or None if `checkpoint_interval` has not passed.
+
+        Raises:
+            CheckpointError: If the save fails, or the last background save has failed.
         """
-        values = {
-            str(name): float(self._evaluate(value)) for name, value in (metrics or {}).items()
-        }
-        require_ranked(values, self._core.retention)
-        step = None if self._step_counter is None else self._evaluate(self._step_counter)
+        own = self._options if options is None else options
+        with self._objects.errors():
+            return self._objects.run_save(
+                lambda: self._save(checkpoint_number, check_interval, own, metrics or {})
+            )
+
+    def _save(
+        self, number: Array, check_interval: bool, options: AnyOptions, metrics: Mapping[str, Array]
+    ) -> str | None:
+        checkpoint, objects, manager = self._checkpoint, self._objects, self._manager
+        values = {str(name): float(objects.number(checkpoint, v)) for name, v in metrics.items()}
+        require_ranked(values, manager.retention)
+        step = self._step()
         if step is not None and not self._is_due(step, check_interval):
             return None
-        with self._errors():
-            background.wait()
-        count = self._count_save()
-        number = count if checkpoint_number is None else int(self._evaluate(checkpoint_number))
-        commit = functools.partial(
-            self._core.save,
-            number=number,
-            step=number if step is None else int(step),
-            metrics=values,
-        )
-        with self._errors():
-            path = self._write(number, self._options if options is None else options, commit)
+        background.wait()
+        count = count_save(checkpoint)
+        number = count if number is None else int(objects.number(checkpoint, number))
+        prefix, whole_step = manager.prefix_for(number), number if step is None else int(step)
+
+        def write(_: AnyCheckpoint, file_prefix: str, options: AnyOptions = None) -> str:
+            if file_prefix != prefix:
+                raise ValueError(
+                    f"The manager saves to {prefix!r}, which was changed to {file_prefix!r}."
+                )
+            own, stock_write = objects.save_options(copy_options(options)), None
+            if objects.why_stock_ops(prefix, own):
+                silent = copy.copy(own)
+                silent.experimental_write_callbacks = None  # The manager runs them.
+                stock_write = functools.partial(objects.write, checkpoint, prefix, silent)
+            state = objects.State(checkpoint)
+            return manager.save(state, own, number, whole_step, values, stock_write=stock_write)
+
+        # Like TensorFlow's manager, this goes through `_write`, which a subclass may override.
+        path: str = self._lend(_write=write)._write(prefix, options=copy_options(options))
         self._last_checkpoint_step = step
         return path
+
+    def _step(self) -> float | None:
+        if self._step_counter is None:
+            return None
+        return self._objects.number(self._checkpoint, self._step_counter)
 
     def _is_due(self, step: float, check_interval: bool) -> bool:
         last, interval = self._last_checkpoint_step, self._checkpoint_interval
@@ -140,50 +196,86 @@ class CountedManager(abc.ABC):
         return step != last and (not check_interval or step >= last + interval)
 
     def restore_or_initialize(self) -> str | None:
-        """Restores the newest whole checkpoint and returns its prefix, warning of any it skips.
+        """Restores the newest intact checkpoint, and warns of any that it skips.
 
-        With no checkpoint at all, it calls `init_fn` and returns None.
+        Returns:
+            The prefix. With no checkpoint at all, it calls `init_fn` and returns None.
 
         Raises:
-            CorruptCheckpointError: If there are checkpoints and none is whole.
+            CorruptCheckpointError: If there are checkpoints and none is intact.
+            MismatchError: If a shape or dtype differs. No variable has changed then.
         """
-        with self._errors():
-            path = self._core.restore(self._state_to_restore())
+        objects = frameworks.objects_of(self._checkpoint)
+        with objects.errors():
+            background.wait()
+            teams = objects.State(self._checkpoint).teams(self._options.cluster_timeout)
+            path = self._manager.restore(self._restore, teams)
         if path is None and self._init_fn is not None:
             self._init_fn()
         if path is not None and self._checkpoint_interval is not None:
-            self._last_checkpoint_step = self._evaluate(self._step_counter)
+            self._last_checkpoint_step = self._step()
         return path
 
+    def _restore(self, prefix: str) -> None:
+        """Calls the checkpoint's own `restore`, with our loader and our options beneath it."""
+        own = copy_options(self._options)
+
+        def with_options(method: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda this, save_path, options=None: method(this, save_path, options or own)
+
+        checkpoint = self._lend(
+            read=with_options(Checkpoint.read),
+            restore=with_options(Checkpoint.restore),
+            sync=Checkpoint.sync,
+        )
+        takes_options = "options" in inspect.signature(checkpoint.restore).parameters
+        with self._objects.reporting_damage():
+            checkpoint.restore(prefix, **({"options": own} if takes_options else {}))
+
+    def _lend(self, **methods: Callable[..., Any]) -> AnyCheckpoint:
+        """The checkpoint object with other methods, beneath those that its subclass overrides."""
+        checkpoint = self._checkpoint
+        is_ours = isinstance(checkpoint, Checkpoint)
+        base = Checkpoint if is_ours else self._objects.stock_class(checkpoint)
+        # TensorFlow's newer class reads this attribute, which the older lacks.
+        return with_methods(checkpoint, base, _checkpoint_options=None, **methods)
+
     def sync(self) -> None:
-        """Waits for the background save and the mirror, and raises the failure of either."""
-        with self._errors():
-            self._core.sync()
+        """Waits for the background save and the mirror.
 
-    def _errors(self) -> contextlib.AbstractContextManager[object]:
-        """Raises our errors as the framework's users would catch them."""
-        return contextlib.nullcontext()
+        Raises:
+            CheckpointError: If the save or the copy has failed.
+        """
+        with self._objects.errors():
+            self._manager.sync()
 
-    def _evaluate(self, value: Any) -> Any:
-        """A Python number, from a tensor, a variable or an array of one element."""
-        return np.asarray(value.numpy() if hasattr(value, "numpy") else value).item()
 
-    @abc.abstractmethod
-    def _open(self, name: str, retention: Retention, mirror: PathLike | None) -> Manager:
-        """The manager of the folder."""
+def open_manager(
+    objects: Objects,
+    directory: PathLike,
+    retention: Retention,
+    options: CheckpointOptions,
+    name: str = "ckpt",
+    mirror: PathLike | None = None,
+) -> Manager:
+    """The manager of a folder on any file system that we or the framework know."""
+    directory = os.fsdecode(directory)
+    with objects.errors():
+        return Manager(
+            directory,
+            os.fsdecode(name),
+            retention,
+            options,
+            mirror=mirror,
+            in_cluster=objects.in_cluster(),
+            files=objects.folders(directory),
+        )
 
-    @abc.abstractmethod
-    def _in_cluster(self) -> bool:
-        """Whether this process is one of several that run the same program."""
 
-    @abc.abstractmethod
-    def _count_save(self) -> int:
-        """Moves the checkpoint's `save_counter` on, and gives it."""
-
-    @abc.abstractmethod
-    def _write(self, number: int, options: Any, commit: Callable[[State], str]) -> str:
-        """Calls `commit` with the state to save under that number, and returns what it does."""
-
-    @abc.abstractmethod
-    def _state_to_restore(self) -> State:
-        """The checkpoint, with the manager's options."""
+def public_manager(
+    checkpoint: AnyCheckpoint, manager: Manager, options: CheckpointOptions
+) -> CheckpointManager:
+    """A `CheckpointManager` around a manager that the caller goes on using directly."""
+    public = CheckpointManager.__new__(CheckpointManager)
+    public._attach(checkpoint, manager, options)
+    return public

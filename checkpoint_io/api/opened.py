@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CorruptCheckpointError, Fault, MismatchError
 from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.job import fill_new
+from checkpoint_io.restore.filling import fill_new
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.targets import Match, NewArray

@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from numpy.typing import NDArray
+
 from checkpoint_io.api import frameworks
-from checkpoint_io.keras.private.tracking import Root
+from checkpoint_io.api.frameworks import arrays_for
+from checkpoint_io.arrays import Like, is_jax, is_tensorflow
 from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.options import AnyPolicy, CheckpointOptions, settings_of
 from checkpoint_io.pairing.report import RestoreReport
-from checkpoint_io.pairing.rules import RestoreRules, require_rules
-from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.runtime import background
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.reuse.increments import preview
-from checkpoint_io.storage import PathLike, locate
-from checkpoint_io.trees import nodes, plain
-from checkpoint_io.trees import tree as trees
-from checkpoint_io.trees.likes import Like
-from sharding_policies import Plan, ShardByTaskPolicy, TensorInfo
+from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.restore.job import Restorable, report_restore
+from checkpoint_io.save.job import plan_save
+from checkpoint_io.save.state import Capture, CaptureContext, NamedArrays, Savable
+from checkpoint_io.storage import PathLike
+from checkpoint_io.transfer.sources import Source
+from checkpoint_io.trees import likes, nodes, plain
+from checkpoint_io.trees.state import TreeState
+from checkpoint_io.trees.tree import Tree
+from sharding_policies import Box, Plan, TensorInfo
 from sharding_policies.base import require_policy
 from sharding_policies.tensors import storable
-from sharding_policies.validation import lay_out
 
 
 def plan(
     what: Any,
-    policy: Any = None,
+    policy: AnyPolicy = None,
     *,
     base: PathLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Plan:
-    """Returns the checked plan that a save would follow, with file sizes, and writes nothing.
+    """Plans a save, and writes nothing.
 
     Args:
         what: A checkpoint object (as its `write` would save it now), a tree of arrays or of
@@ -40,36 +42,20 @@ def plan(
         policy: The policy; by default one file per task.
         base: The prefix of a checkpoint to reuse. Finding what has changed reads all the values.
         storage_options: As in `CheckpointOptions`.
-    """
-    settings = Settings.of(storage_options=storage_options)
-    earlier = None if base is None else locate(base, storage_options)
-    if earlier is not None:
-        background.wait()  # It may be writing the base.
-    if _is_checkpoint(what):
-        from checkpoint_io.tf.graph.dry_runs import plan_graph
 
-        return plan_graph(what, policy, earlier, settings)
-    policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
-    if isinstance(what, Root):
-        return what.dry_save(policy, earlier, settings)
-    leaves = trees.Tree(what, _is_tensor).leaves if _is_tree(what) else None
-    if earlier is not None:
-        if leaves is None or not all(map(_has_values, leaves.values())):
-            raise TypeError("A plan with a base needs the values, to find what has changed.")
-        sources = frameworks.sources(leaves, policy.stock_compatible, snapshot=False)
-        return preview(lay_out(policy, [s.info for s in sources]), sources, earlier, settings)
-    infos: list[TensorInfo] = []
-    if leaves is not None:
-        for key, value in leaves.items():
-            infos += _infos(key, value, policy.stock_compatible)
+    Returns:
+        The checked plan that the save would follow, with the size of each file.
+
+    Raises:
+        PolicyError: If the policy's plan would lose or damage data.
+    """
+    if frameworks.is_checkpoint(what):
+        state: Savable = frameworks.objects_of(what).State(what)
     else:
-        infos = list(what) if isinstance(what, Iterable) else [what]
-        if stray := [info for info in infos if not isinstance(info, TensorInfo)]:
-            raise TypeError(
-                "plan takes a Checkpoint, a tree of arrays, or TensorInfo objects, "
-                f"not a {type(stray[0]).__name__}."
-            )
-    return lay_out(policy, list(filter(None, map(storable, infos)))).to_plan()
+        policy = None if policy is None else require_policy(policy, "policy")
+        state = _Outline(what)
+    options = CheckpointOptions(policy=policy, base=base, storage_options=storage_options)
+    return plan_save(state, options)
 
 
 def plan_restore(
@@ -86,29 +72,60 @@ def plan_restore(
         target: A checkpoint object, a `like` tree as `load` takes it, or None for all tensors.
         rules: The rules that the restore would use.
         storage_options: As in `CheckpointOptions`.
+
+    Returns:
+        The report, which also lists what would not match.
+
+    Raises:
+        CheckpointError: If there is no checkpoint, or it cannot be read.
     """
-    reader, rules = (
-        open_bundle(prefix, Settings.of(storage_options=storage_options)),
-        require_rules(rules),
-    )
-    if _is_checkpoint(target):
-        from checkpoint_io.tf.graph.dry_runs import report_graph
-
-        return report_graph(target, reader, rules)
-    if isinstance(target, Root):
-        return target.dry_restore(reader, rules)
-    matcher = Matcher(reader, rules)
-    if target is None:
-        for key in matcher.available:
-            matcher.match(key)
+    options = CheckpointOptions(rules=rules, storage_options=storage_options)
+    if frameworks.is_checkpoint(target):
+        state: Restorable = frameworks.objects_of(target).State(target)
     else:
-        Like(target, reader, matcher)
-    return matcher.report()
+        state = TreeState(target, arrays_for)
+    return report_restore(state, open_bundle(prefix, settings_of(options)), options)
 
 
-def _is_checkpoint(value: Any) -> bool:
-    tf = sys.modules.get("tensorflow")
-    return tf is not None and isinstance(value, tf.train.Checkpoint)
+class _Outline(Savable):
+    """A tree whose leaves need not have values, or an iterable of `TensorInfo`."""
+
+    def __init__(self, what: Any) -> None:
+        if _is_tree(what):
+            self._leaves = list(Tree(what, arrays_for, _is_tensor).leaves.items())
+            return
+        infos = list(what) if isinstance(what, Iterable) else [what]
+        if stray := [info for info in infos if not isinstance(info, TensorInfo)]:
+            raise TypeError(
+                "plan takes a Checkpoint, a tree of arrays, or TensorInfo objects, "
+                f"not a {type(stray[0]).__name__}."
+            )
+        self._leaves = [(info.key, info) for info in infos]
+
+    def capture(self, context: CaptureContext) -> Capture:
+        sources: list[Source] = []
+        for key, leaf in self._leaves:
+            if _has_values(leaf):
+                arrays = NamedArrays({key: plain.storable(leaf)}, arrays_for)
+                sources += arrays.capture(context).sources
+            elif context.options.base is not None:
+                raise TypeError("A plan with a base needs the values, to find what has changed.")
+            elif info := storable(_info_of(key, leaf)):
+                sources.append(_NoValues(info))
+        return Capture(sources)
+
+
+class _NoValues(Source):
+    """A tensor that can be planned, but not written."""
+
+    def __init__(self, info: TensorInfo) -> None:
+        self.info = info
+
+    def read(self, box: Box) -> NDArray[Any]:
+        raise TypeError(f"{self.info.key!r} has a shape and a dtype, but no values.")
+
+    def release(self) -> None:
+        """There is nothing to free."""
 
 
 def _is_tree(value: Any) -> bool:
@@ -120,20 +137,19 @@ def _is_tree(value: Any) -> bool:
 
 
 def _is_tensor(_: str, value: Any) -> bool:
-    return plain.is_one_tensor(value) or frameworks.is_description(value)
+    return plain.is_one_tensor(value) or likes.is_description(value)
 
 
-def _has_values(value: Any) -> bool:
-    is_array = hasattr(value, "__array__") or frameworks.is_tensorflow(value)
-    return (is_array and not frameworks.is_partial(value)) or not hasattr(value, "shape")
+def _has_values(leaf: Like) -> bool:
+    if is_jax(leaf):
+        return bool(getattr(leaf, "is_fully_addressable", True))
+    return hasattr(leaf, "__array__") or is_tensorflow(leaf) or not hasattr(leaf, "shape")
 
 
-def _infos(key: str, value: Any, stock_compatible: bool) -> list[TensorInfo]:
-    if isinstance(value, TensorInfo):
-        return [value]
-    if _has_values(value):
-        return [s.info for s in frameworks.sources({key: value}, stock_compatible, snapshot=False)]
-    dtype, shape = frameworks.describe(key, frameworks.stored_like(value))
+def _info_of(key: str, leaf: Like) -> TensorInfo:
+    if isinstance(leaf, TensorInfo):
+        return leaf
+    dtype, shape = likes.describe(key, arrays_for(leaf).stored_like(leaf))
     if None in shape:
         raise ValueError(f"{key!r} has the shape {shape}, but a plan needs every length.")
-    return [TensorInfo(key, dtype.name, [n or 0 for n in shape])]
+    return TensorInfo(key, dtype.name, [n or 0 for n in shape])

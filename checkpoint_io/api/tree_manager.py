@@ -2,57 +2,30 @@
 
 from __future__ import annotations
 
-import functools
+import copy
 import operator
 import os
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 
-from checkpoint_io.cluster.team import DEFAULT_TIMEOUT, require_timeout
+from checkpoint_io.api.frameworks import arrays_for, in_jax_cluster
+from checkpoint_io.cluster.team import DEFAULT_TIMEOUT
 from checkpoint_io.errors import CheckpointError, Fault
-from checkpoint_io.formats.labels import stored_labels
+from checkpoint_io.formats.bundles import open_prefix
 from checkpoint_io.manager.arguments import require_ranked, retention_of
-from checkpoint_io.manager.manager import Manager, Teams
+from checkpoint_io.manager.manager import Manager
+from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.pairing.rules import RestoreRules, require_rules
-from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings, SnapshotPlace
-from checkpoint_io.save.job import run_save
-from checkpoint_io.storage import PathLike, locate
-from checkpoint_io.trees import tree as trees
-from checkpoint_io.trees.likes import load_tree
-from checkpoint_io.trees.state import TreeSaver, in_cluster, teams_of
-from sharding_policies import ShardByTaskPolicy, ShardingPolicy
+from checkpoint_io.restore.job import restore
+from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, SnapshotPlace
+from checkpoint_io.save.state import Teams
+from checkpoint_io.storage import PathLike
+from checkpoint_io.trees.state import TreeState
+from sharding_policies import ShardingPolicy
 from sharding_policies.base import require_policy
-
-
-class _TreeState:
-    """A tree to save, or one that says what to restore. A restore leaves its result in `loaded`."""
-
-    def __init__(self, tree: Any, saver: TreeSaver, rules: RestoreRules | None = None) -> None:
-        self._tree, self._saver, self._rules = tree, saver, rules
-        self.in_background, self.durable = saver.in_background, saver.settings.durable
-        self._leaves = {} if tree is None else trees.flatten(tree)
-        self._teams = teams_of(self._leaves.values(), saver.timeout)
-        self.loaded: Any = None
-
-    def capture(self, prefix: str) -> Callable[[str], None]:
-        job = self._saver.job(prefix, self._leaves)
-        self._tree, self._leaves = None, {}  # So that each array is freed once it is written.
-        return functools.partial(run_save, job)
-
-    def saved(self, prefix: str) -> None:
-        """Nothing follows a save."""
-
-    def restore(self, prefix: str) -> None:
-        settings, self.loaded = self._saver.settings, None
-        reader = BundleReader(locate(prefix, settings.storage_options), settings, stored_labels)
-        self.loaded = load_tree(reader, self._tree, self._rules)
-
-    def teams(self) -> Teams:
-        return self._teams
 
 
 class TreeManager:
@@ -71,6 +44,9 @@ class TreeManager:
             restore takes the newest from either place.
 
     The other settings are those of `CheckpointOptions`.
+
+    Raises:
+        ValueError: If a count is not positive, or a setting is out of range.
     """
 
     def __init__(
@@ -97,42 +73,50 @@ class TreeManager:
     ) -> None:
         hours = keep_checkpoint_every_n_hours
         retention = retention_of(max_to_keep, keep_best, metric, mode, keep_every, hours)
-        self._saver = TreeSaver(
-            ShardByTaskPolicy() if policy is None else require_policy(policy, "policy"),
-            Settings.of(memory_budget, durable, None, progress, storage_options, snapshot=snapshot),
-            require_timeout(cluster_timeout),
-            enable_async,
-            incremental,
+        self._options = CheckpointOptions(
+            policy=None if policy is None else require_policy(policy, "policy"),
+            enable_async=enable_async,
+            incremental=incremental,
+            memory_budget=memory_budget,
+            durable=durable,
+            snapshot=snapshot,
+            progress=progress,
+            storage_options=storage_options,
+            cluster_timeout=cluster_timeout,
         )
-        self._directory, name = os.fsdecode(directory), os.fsdecode(checkpoint_name)
-        place = locate(self._directory or ".", storage_options)
-        self._core = Manager(
-            place.storage,
-            place.path,
-            self._directory,
-            name,
+        self._manager = Manager(
+            os.fsdecode(directory),
+            os.fsdecode(checkpoint_name),
             retention,
+            self._options,
             mirror=mirror,
-            settings=self._saver.settings,
+            in_cluster=in_jax_cluster(),
         )
-        # Until a save or restore has shown who leads a cluster, nobody copies to the mirror.
-        self._core.leads = mirror is None or not in_cluster()
         self._teams: Teams | None = None  # Those of the last save or restore.
 
     @property
     def steps(self) -> list[int]:
         """The steps of the committed checkpoints, oldest save first, less any found damaged."""
-        return [record.step for record in self._core.records if record.step is not None]
+        return [record.step for record in self._manager.records if record.step is not None]
 
     @property
     def best_step(self) -> int | None:
         """The step of the kept checkpoint with the best metric."""
-        return best.step if (best := self._core.best) else None
+        return best.step if (best := self._manager.best) else None
 
     def save(self, step: Any, tree: Any, metrics: Mapping[str, Any] | None = None) -> str:
-        """Saves, then deletes what has expired. Returns the prefix.
+        """Saves, then deletes what has expired.
 
-        `metrics` are numbers to remember by name.
+        Args:
+            step: A whole number, which ends the prefix.
+            tree: A tree as `save` takes it.
+            metrics: Numbers to record with the checkpoint, by name.
+
+        Returns:
+            The prefix.
+
+        Raises:
+            CheckpointError: If the save fails, or the last background save has failed.
         """
         if metrics is not None and not isinstance(metrics, Mapping):
             raise TypeError(
@@ -140,42 +124,56 @@ class TreeManager:
                 f"{reprlib.repr(metrics)}."
             )
         values = {str(name): _number(name, v) for name, v in (metrics or {}).items()}
-        require_ranked(values, self._core.retention)
+        require_ranked(values, self._manager.retention)
         if tree is None:
             raise TypeError("There is no tree to save, but None.")
         number = _whole(step)
-        return self._core.save(self._state(tree), number, number, values)
+        state = TreeState(tree, arrays_for)
+        self._teams = state.teams(self._options.cluster_timeout)
+        return self._manager.save(state, self._options, number, number, values)
 
     def restore(
         self, like: Any = None, step: Any = None, *, rules: RestoreRules | None = None
     ) -> Any:
-        """Returns a checkpoint as `load` does: that of `step`, or else the newest whole one.
+        """Loads the checkpoint of a step, or else the newest intact one.
 
-        With no `step`, it warns of any that it skips, and returns None if there is none at all.
+        Args:
+            like: A tree that chooses the keys, as `load` takes it.
+            step: The step. With None, damaged checkpoints are skipped with a warning.
+            rules: What may be renamed, cast, resized or left out.
+
+        Returns:
+            What `load` returns. None if there is no `step` and no checkpoint at all.
 
         Raises:
             CorruptCheckpointError: If the checkpoint of `step` is damaged, or with no `step`, all.
+            CheckpointError: If there is no checkpoint of `step`.
         """
         if isinstance(like, int | np.integer):
             raise TypeError(f"like must be a tree. For that step, use restore(step={like}).")
-        state = self._state(like, require_rules(rules))
-        name = None if step is None else self._core.catalog.name_for(_whole(step))
-        if self._core.restore(state, name) is None and name is not None:
+        state, options = TreeState(like, arrays_for), copy.copy(self._options)
+        options.rules = require_rules(rules)
+        self._teams = state.teams(options.cluster_timeout)
+
+        def load(prefix: str) -> None:
+            restore(state, open_prefix(prefix, settings_of(options)), options)
+
+        name = None if step is None else self._manager.catalog.name_for(_whole(step))
+        if self._manager.restore(load, self._teams, name) is None and name is not None:
             raise CheckpointError(
-                f"{self._directory} has no checkpoint of step {_whole(step)}. "
+                f"{self._manager.directory} has no checkpoint of step {_whole(step)}. "
                 f"Its latest steps are {self.steps[-5:]}.",
                 Fault.MISSING,
             )
-        return state.loaded
+        return state.restored
 
     def sync(self) -> None:
-        """Waits for the background save and the mirror, and raises the failure of either."""
-        self._core.sync(self._teams)
+        """Waits for the background save and the mirror.
 
-    def _state(self, tree: Any, rules: RestoreRules | None = None) -> _TreeState:
-        state = _TreeState(tree, self._saver, rules)
-        self._teams = state.teams()
-        return state
+        Raises:
+            CheckpointError: If the save or the copy has failed.
+        """
+        self._manager.sync(self._teams)
 
 
 def _number(name: str, value: Any) -> float:

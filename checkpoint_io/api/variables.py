@@ -9,12 +9,14 @@ import tensorflow as tf
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.manager.finding import open_bundle
-from checkpoint_io.pairing.rules import RestoreRules, require_rules
+from checkpoint_io.options import CheckpointOptions, settings_of
+from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.restore.job import restore
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
+from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress
 from checkpoint_io.storage import PathLike
 from checkpoint_io.tf.distribute import dtensors
-from checkpoint_io.tf.graph.restorer import restore_variables
+from checkpoint_io.tf.state import GraphState
 from checkpoint_io.tf.variables.placement import choose, prepare
 from checkpoint_io.tf.variables.targets import blank_on
 
@@ -35,19 +37,33 @@ def load_variables(
     The object graph and variant tensors, such as iterator state, are not variables and are skipped.
 
     Args:
-        prefix: The checkpoint.
+        prefix: A checkpoint, as `load` takes it.
         placement: One placement for all tensors, a mapping from selector to placement, or a
             function of `TensorInfo`. None, or no match, is this process's CPU. A device gives a
             `tf.Variable`; a `tf.distribute` strategy, its own kind of variable; a DTensor layout,
             a `DVariable`; and `mesh.shard(spec)`, a sequence of one `tf.Variable` for each device.
         trainable: Whether the floating-point variables are trainable.
+
+    The other settings are those of `CheckpointOptions`.
+
+    Returns:
+        The variables, by key.
+
+    Raises:
+        CorruptCheckpointError: If the checkpoint is damaged.
+        CheckpointError: If there is no checkpoint, or it cannot be read.
     """
-    # Nobody sees the variables unless all goes well, so no checksum pass need come first.
-    settings = Settings.of(memory_budget, True, bool(verify_first), progress, storage_options)
-    reader = open_bundle(prefix, settings)
+    options = CheckpointOptions(
+        rules=rules,
+        memory_budget=memory_budget,
+        verify_first=bool(verify_first),  # Nobody sees the variables unless all goes well.
+        progress=progress,
+        storage_options=storage_options,
+    )
+    reader = open_bundle(prefix, settings_of(options))
     matches = [
         match
-        for match in Matcher(reader, require_rules(rules)).match_all()
+        for match in Matcher(reader, rules).match_all()
         if match.key != OBJECT_GRAPH_KEY and match.dtype.name != "variant"
     ]
     infos = [match.info() for match in matches]
@@ -63,5 +79,5 @@ def load_variables(
         variables = {
             info.key: make(blank_on, trainable) for info, make in zip(infos, makers, strict=True)
         }
-    restore_variables(reader, variables, rules)
+    restore(GraphState(None, variables), reader, options)
     return variables

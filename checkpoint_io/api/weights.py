@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
-from typing import Any, Literal
+from typing import Literal
 
-from checkpoint_io.bundle import entries, graphs
-from checkpoint_io.errors import CheckpointError, Fault, MismatchError
-from checkpoint_io.formats.keras_files import is_keras_file
-from checkpoint_io.formats.keras_graph import TRAINING_STATE, is_seed
-from checkpoint_io.keras.backends import backend_of
-from checkpoint_io.keras.weights.from_h5 import load_keras_file
+from checkpoint_io.api import frameworks
+from checkpoint_io.api.checkpoint import Checkpoint
+from checkpoint_io.api.manager import open_manager
+from checkpoint_io.bundle import entries
+from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.formats import keras_files
+from checkpoint_io.keras.private.layers import is_layer
+from checkpoint_io.keras.types import Layer
+from checkpoint_io.keras.weights import from_h5, keras2, keras2_h5
+from checkpoint_io.keras.weights.assigning import assign
 from checkpoint_io.manager.finding import find_checkpoint, open_bundle
 from checkpoint_io.manager.retention import Retention
-from checkpoint_io.options import CheckpointOptions, own_copy, settings_of
+from checkpoint_io.options import AnyOptions, CheckpointOptions, copy_options, settings_of
 from checkpoint_io.pairing.report import RestoreReport
-from checkpoint_io.restore.stored_graph import read_graph
+from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.restore.job import restore
 from checkpoint_io.storage import PathLike, locate
 
 
@@ -28,64 +31,88 @@ class LoadedPath(str):
 
 
 def load_weights(
-    model: Any,
+    model: Layer,
     path: PathLike,
     which: Literal["latest", "best"] = "latest",
     *,
-    options: Any = None,
+    options: AnyOptions = None,
 ) -> LoadedPath:
     """Loads a built model's weights, and reads no optimizer state.
-
-    Returns the prefix that it used, as text that also has a `report`.
 
     Args:
         model: A Keras 3 or tf_keras model.
         path: The folder of a `ShardedCheckpoint`, the prefix of a `Checkpoint(model=...)`, or
             Keras's own `.weights.h5`, `.weights.json` or `.keras`.
-        which: In a folder, the "latest" whole checkpoint or the "best" by the monitored metric.
+        which: In a folder, the "latest" intact checkpoint or the "best" by the monitored metric.
         options: `CheckpointOptions`. Every weight that its `rules` do not excuse must match.
+
+    Returns:
+        The prefix or file that was used, as text that also has a `report`.
+
+    Raises:
+        MismatchError: If the weights do not fit the model. Nothing has changed then.
+        CheckpointError: If there is no such checkpoint, or it cannot be read.
     """
     if which not in ("latest", "best"):
         raise ValueError(f'which must be "latest" or "best", but is {which!r}.')
     if not model.built:
         raise ValueError(f"Build {model.name} first: call it on a batch, or give it an Input.")
-    own, text, backend = own_copy(options), os.fsdecode(path), backend_of(model)
-    checkpoint = backend.Checkpoint(model=model)
-    loaded: list[LoadedPath] = []
-
-    def read(prefix: str) -> None:
-        loaded.append(_with_report(prefix, _load(checkpoint, prefix, own)))
-
-    with backend.errors():
-        is_keras = is_keras_file(text)
-        is_one = (
-            is_keras
-            or os.path.isfile(text)
-            or locate(entries.index_path(text), own.storage_options).exists()
-        )
-        if which == "best" and is_one:
+    own, text = copy_options(options), os.fsdecode(path)
+    with frameworks.objects_for(model).errors():
+        is_keras_file = keras_files.is_keras_file(text)
+        is_file = is_keras_file or os.path.isfile(text)
+        if not is_file and not locate(entries.index_path(text), own.storage_options).exists():
+            return _load_from_run(model, text, which, own)
+        if which == "best":
             raise CheckpointError(
-                f'{text} is one checkpoint, and "best" needs the folder of a run.',
+                f'{text} is one checkpoint, and "best" needs the folder of a run.', Fault.BAD_PATH
+            )
+        if is_keras_file:
+            return _load_keras_file(model, text, own)
+        return _load_checkpoint(model, find_checkpoint(text).path if is_file else text, own)
+
+
+def _load_from_run(
+    model: Layer, directory: str, which: str, options: CheckpointOptions
+) -> LoadedPath:
+    objects = frameworks.objects_for(model)
+    manager = open_manager(objects, directory, Retention(), options)
+    note = manager.note()
+    known = note.around(manager.records)
+    if which == "best":
+        for best in Retention.ranking_of(known).ranked(known)[:1]:
+            prefix = note.follow(best) if best in note.records else manager.path(best.name)
+            return _load_checkpoint(model, prefix, options)
+        message = f"There is no checkpoint with a monitored metric in {directory}."
+        raise CheckpointError(message, Fault.MISSING)
+    if note.ahead:
+        return _load_checkpoint(model, note.follow(note.ahead[-1]), options)
+    loaded: list[LoadedPath] = []
+    teams = objects.State(Checkpoint(model=model)).teams(options.cluster_timeout)
+    manager.restore(lambda prefix: loaded.append(_load_checkpoint(model, prefix, options)), teams)
+    if not loaded:
+        raise CheckpointError(f"There is no checkpoint in {directory}.", Fault.MISSING)
+    return loaded[-1]
+
+
+def _load_checkpoint(model: Layer, prefix: str, options: CheckpointOptions) -> LoadedPath:
+    objects = frameworks.objects_for(model)
+    state = objects.State(Checkpoint(model=model), complete=True, weights_only=True)
+    restore(state, open_bundle(prefix, settings_of(options)), options)
+    return _with_report(prefix, state.report())
+
+
+def _load_keras_file(model: Layer, path: str, options: CheckpointOptions) -> LoadedPath:
+    with keras_files.open_file(path, settings_of(options)) as reader:
+        if reader.keras2_layers is not None:
+            raise CheckpointError(
+                f"{reader.prefix} has Keras 2's own format. "
+                "Load it with checkpoint_io.import_keras2_weights.",
                 Fault.BAD_PATH,
             )
-        if is_keras:
-            return _with_report(text, load_keras_file(model, text, own))
-        if is_one:
-            read(find_checkpoint(text).path if os.path.isfile(text) else text)
-            return loaded[0]
-        manager = backend.open_manager(text, "ckpt", Retention(), own)
-        note = manager.note()
-        known = note.around(manager.records)
-        if which == "latest" and note.ahead:
-            read(note.follow(note.ahead[-1]))
-        elif which == "latest":
-            manager.restore(backend.state(checkpoint, own, read=read))
-        elif best := next(iter(Retention.ranking_of(known).ranked(known)), None):
-            read(note.follow(best) if best in note.records else manager.path(best.name))
-        if not loaded:
-            kind = "checkpoint" if which == "latest" else "checkpoint with a monitored metric"
-            raise CheckpointError(f"There is no {kind} in {text}.", Fault.MISSING)
-    return loaded[-1]
+        rules, objects = options.rules or RestoreRules(), frameworks.objects_for(model)
+        pairs = from_h5.pair_file(model, reader, rules)
+        return _with_report(path, assign(objects, model, reader, pairs, rules, options.in_place))
 
 
 def _with_report(path: str, report: RestoreReport) -> LoadedPath:
@@ -94,26 +121,54 @@ def _with_report(path: str, report: RestoreReport) -> LoadedPath:
     return loaded
 
 
-def _load(checkpoint: Any, prefix: str, options: CheckpointOptions) -> RestoreReport:
-    reader = open_bundle(prefix, settings_of(options))
-    graph = read_graph(reader)
-    if graph is None:
-        raise MismatchError(f"{prefix} has no object graph, so it is not a Keras model's.")
-    renames = options.rules is not None and options.rules.rename is not None
-    if not renames and "model" not in graphs.edges_of(graph)[0]:
-        raise MismatchError(f"{prefix} was not saved from a Checkpoint(model=...).")
-    backend = backend_of(checkpoint.model)
-    report = backend.restore_whole(checkpoint, reader, options, prefix, weights_of="model")
-    # What was not asked for is neither missing nor unused.
-    return dataclasses.replace(
-        report,
-        missing=tuple(filter(functools.partial(_is_weight, report), report.missing)),
-        unused=tuple(filter(functools.partial(_is_weight, report), report.unused)),
-    )
+def import_keras2_weights(
+    model: Layer, path: PathLike, *, root: str | None = None, options: AnyOptions = None
+) -> RestoreReport:
+    """Loads weights that Keras 2 saved into a built Keras 3 model.
 
+    Layers are paired by the names that you gave them, then by their order among those with
+    weights. Inside them, weights are paired by attribute name.
 
-def _is_weight(report: RestoreReport, key: str) -> bool:
-    is_state = report.names.get(key, key).startswith(
-        ("optimizer/", TRAINING_STATE, "save_counter/")
+    Args:
+        model: The Keras 3 model.
+        path: A prefix from `save_weights` or `tf.train.Checkpoint`, its folder, a SavedModel's
+            folder, or an `.h5`, `.weights.h5` or `.keras` file.
+        root: The model's path in the checkpoint, such as "generator". It is needed only if the
+            checkpoint holds several.
+        options: `CheckpointOptions`, for the memory budget, storage, and rules other than
+            `rename` and `cast`.
+
+    Returns:
+        The report of what was loaded and left out.
+
+    Raises:
+        MismatchError: If a weight on either side has no partner of its shape. Nothing has changed
+            then.
+        CheckpointError: If the path cannot be read.
+    """
+    if not is_layer(model) or not model.built:
+        raise ValueError(
+            "Pass a Keras 3 model that is built: call it on a batch, or give it an Input."
+        )
+    own, text, objects = copy_options(options), os.fsdecode(path), frameworks.objects_for(model)
+    given = own.rules or RestoreRules()
+    rules = RestoreRules(
+        include=given._include,
+        exclude=given._exclude,
+        cast=True,  # Keras 3 keeps a few counters in narrower types.
+        resize=given.resize,
+        skip_mismatch=given.skip_mismatch,
     )
-    return not is_state and not is_seed(key)
+    with objects.errors():
+        if not keras_files.is_keras_file(text):
+            reader = open_bundle(path, settings_of(own))
+            pairs = keras2.pair_checkpoint(model, reader, root)
+            return assign(objects, model, reader, pairs, rules, own.in_place)
+        if root is not None:
+            raise ValueError(f"{text!r} holds one model, so it takes no root.")
+        with keras_files.open_file(text, settings_of(own)) as file:
+            if file.keras2_layers is None:
+                pairs = from_h5.pair_file(model, file, rules)
+            else:
+                pairs = keras2_h5.pair_file(model, file, file.keras2_layers, rules)
+            return assign(objects, model, file, pairs, rules, own.in_place)

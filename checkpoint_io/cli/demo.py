@@ -22,8 +22,8 @@ def run_demo(_: argparse.Namespace) -> bool:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     import tensorflow as tf
 
-    from checkpoint_io.tf.checkpoint import Checkpoint
-    from checkpoint_io.tf.options import CheckpointOptions
+    from checkpoint_io.api.checkpoint import Checkpoint
+    from checkpoint_io.options import CheckpointOptions
 
     tokens = np.random.default_rng(0).integers(0, 200, (2048, 8))
     model = _model()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from checkpoint_io.fit.non_finite import BELOW, NAN
-from checkpoint_io.keras.backends import backend_of
+from checkpoint_io.fit.private.fit_loop import FitLoop
 from sharding_policies import log
 
 
@@ -16,22 +16,23 @@ class Watch:
     def __init__(self) -> None:
         self._by_design: dict[int, set[str]] | None = None
 
-    def learn(self, model: Any) -> None:
+    def learn(self, loop: FitLoop) -> None:
         """Takes the present weights as sound, the first time that there are any."""
+        model = loop.model
         if self._by_design is not None or not (model.built or _has_weights(model)):
             return
         weights, trained = model.weights, set(map(id, model.trainable_weights))
         self._by_design = {}
-        for weight, find in zip(weights, backend_of(model).odd_values(weights), strict=True):
+        for weight, find in zip(weights, loop.non_finite(weights), strict=True):
             found = find()
             # A mask may hide more as training goes on. A trained weight has no use for NaN.
             is_trained = id(weight) in trained
             self._by_design[id(weight)] = found - {NAN} if is_trained else found | {BELOW}
 
-    def check(self, model: Any) -> Callable[[], bool]:
+    def check(self, loop: FitLoop) -> Callable[[], bool]:
         """Takes the present weights. The result says, once and on any thread, if they are sound."""
-        weights, allowed = model.weights, self._by_design or {}
-        pending = list(zip(weights, backend_of(model).odd_values(weights), strict=True))[::-1]
+        weights, allowed = loop.model.weights, self._by_design or {}
+        pending = list(zip(weights, loop.non_finite(weights), strict=True))[::-1]
 
         def is_finite() -> bool:
             while pending:

@@ -6,12 +6,16 @@ import datetime
 import os
 from typing import Any, Literal
 
+from checkpoint_io.api.frameworks import objects_for
 from checkpoint_io.fit.config import Config
 from checkpoint_io.fit.private.callbacks import BothKerases
+from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.schedule import Schedule
 from checkpoint_io.fit.session import Session
-from checkpoint_io.keras.backends import backend_of
-from checkpoint_io.options import own_copy
+from checkpoint_io.keras.private.layers import is_layer
+from checkpoint_io.keras.private.variables import require_supported_backend
+from checkpoint_io.keras.types import Layer
+from checkpoint_io.options import copy_options
 from checkpoint_io.storage import PathLike
 
 
@@ -69,7 +73,7 @@ class ShardedCheckpoint(BothKerases):
             raise ValueError(f'mode must be "auto", "min" or "max", but is {mode!r}.')
         if max_to_keep is not None and max_to_keep < 1:
             raise ValueError(f"max_to_keep must be positive or None, but is {max_to_keep!r}.")
-        own = own_copy(options)
+        own = copy_options(options)
         own.incremental = own.incremental or incremental
         own.enable_async = enable_async
         own.policy = own.policy if policy is None else policy
@@ -92,7 +96,9 @@ class ShardedCheckpoint(BothKerases):
 
     def on_train_begin(self, logs: Any = None) -> None:
         model, config = self.model, self._config
-        loop = backend_of(model).fit_loop(model, config.directory, config.options)
+        loop = _loop_of(model)
+        if reason := objects_for(model).why_stock_ops(config.directory, config.options):
+            raise ValueError(f"ShardedCheckpoint does not work {reason}. Use a CheckpointManager.")
         if self._session is not None:
             self._session.abandon()
             if self._session in loop.callbacks:
@@ -103,3 +109,18 @@ class ShardedCheckpoint(BothKerases):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """Being defined, this keeps Keras from running batch hooks on another thread."""
+
+
+def _loop_of(model: Layer) -> FitLoop:
+    """The `fit` under way. Only the framework in use is imported."""
+    if not is_layer(model):
+        from checkpoint_io.fit.private.loop_tf_keras import TfKerasLoop
+
+        return TfKerasLoop(model)
+    if require_supported_backend() == "jax":
+        from checkpoint_io.fit.private.loop_jax import Keras3OnJax
+
+        return Keras3OnJax(model)
+    from checkpoint_io.fit.private.loop_tensorflow import Keras3OnTensorFlow
+
+    return Keras3OnTensorFlow(model)

@@ -11,6 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint_io.api.checkpoint import Checkpoint
+from checkpoint_io.api.frameworks import objects_for
+from checkpoint_io.api.manager import open_manager, public_manager
 from checkpoint_io.fit import monitor, snapshots
 from checkpoint_io.fit.config import Config
 from checkpoint_io.fit.preemption import SigtermGuard
@@ -19,8 +22,8 @@ from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.private.inputs import NoPositionError
 from checkpoint_io.fit.start import Start
 from checkpoint_io.fit.training_state import values_to_save
-from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.manager.arguments import retention_of
 from checkpoint_io.runtime import background
 from sharding_policies import log
 
@@ -36,24 +39,30 @@ class Session(callbacks.BothKerases):
         self._loop = loop
         # Not `self.model`, which on JAX moves the whole state into the variables at each access.
         self._trained = loop.model
-        self._backend = backend = backend_of(loop.model)
-        self._stepwise = backend.is_stepwise(loop.model)
+        self._objects = objects = objects_for(loop.model)
+        self._stepwise = loop.is_stepwise()
         if not self._stepwise and not config.schedule.each_epoch:
             raise ValueError('Under ParameterServerStrategy, save_freq must be "epoch".')
-        self._checkpoint = backend.Checkpoint(model=loop.model)
-        self._counter = backend.save_counter(self._checkpoint)
+        self._checkpoint = Checkpoint(model=loop.model)
+        # Made now, the counter marks the checkpoint as a cluster's before any weight exists.
+        with loop.variable_scope():
+            self._counter = self._checkpoint.save_counter
         keep_best = config.max_to_keep if config.save_best_only else 1
-        self.manager = backend.CheckpointManager(
-            self._checkpoint,
-            config.directory,
-            1 if config.save_best_only else config.max_to_keep,
-            options=config.options,
+        retention = retention_of(
+            max_to_keep=1 if config.save_best_only else config.max_to_keep,
             keep_best=(keep_best or 1 << 62) if config.monitor else None,
             metric=config.monitor or "loss",
-            mirror=config.mirror,
+            mode="min",
+            keep_every=None,
+            hours=None,
         )
-        self._core = self.manager._core
-        self._core.rank_by(config.monitor, None if config.mode == "auto" else config.mode == "max")
+        self._manager = open_manager(
+            objects, config.directory, retention, config.options, mirror=config.mirror
+        )
+        self.manager = public_manager(self._checkpoint, self._manager, config.options)
+        self._manager.rank_by(
+            config.monitor, None if config.mode == "auto" else config.mode == "max"
+        )
         self._saves_iterator = config.save_iterator
         self._last_weights: snapshots.Snapshot = {}  # As training left them.
         self._before_callbacks: snapshots.Snapshot = {}
@@ -65,7 +74,7 @@ class Session(callbacks.BothKerases):
         loop, config = self._loop, self._config
         if config.save_iterator:
             loop.expose_position()
-        self._start = Start(config, loop, self._core, self._checkpoint, self.params["epochs"])
+        self._start = Start(config, loop, self._manager, self._checkpoint, self.params["epochs"])
         self._progress, self._run = self._start.progress, self._start.run
         loop.follow(self._progress)
         self._saved_step, self._saved_time = self._progress.step, time.monotonic()
@@ -88,7 +97,7 @@ class Session(callbacks.BothKerases):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         at = self._progress
-        self._run.watch.learn(self._trained)
+        self._run.watch.learn(self._loop)
         steps = self._loop.steps_in(batch, at) if self._stepwise else 0
         if not steps:
             return
@@ -112,7 +121,7 @@ class Session(callbacks.BothKerases):
         if self._preempted:
             self._swaps.catch_up()
             return
-        self._run.watch.learn(self._trained)
+        self._run.watch.learn(self._loop)
         at = self._progress
         if not self._stepwise:
             at.step += self.params["steps"]
@@ -140,29 +149,29 @@ class Session(callbacks.BothKerases):
             if not self._preempted:
                 self._finish(last)
             if self._config.mirror is not None:
-                with self._backend.errors():
-                    state = self._backend.state(self._checkpoint, self._config.options)
-                    self._core.sync(state.teams())
+                with self._objects.errors():
+                    state = self._objects.State(self._checkpoint)
+                    self._manager.sync(state.teams(self._config.options.cluster_timeout))
 
     def _finish(self, last: snapshots.Snapshot) -> None:
         """Ends a `fit` that has run its course. `last` has the weights as training left them."""
-        replaced = snapshots.changed(last, self._trained)
+        replaced = snapshots.changed(last, self._loop)
         if self._start.has_returned_weights:
             snapshots.put_back(replaced, self._trained)
-        elif replaced and self._core.records[-1].finite:
+        elif replaced and self._manager.records[-1].finite:
             self._save_returned_weights(replaced)
         self._start.finish()
 
     def _wait_for_save(self) -> None:
         """Only for the folder's. The mirror may lag until `fit` ends."""
-        with self._backend.errors():
+        with self._objects.errors():
             background.wait(insist=True)
 
     def _snapshot(self) -> snapshots.Snapshot:
         """The weights, for telling what the end of `fit` does to them."""
         if self._stepwise or callbacks.may_replace_weights(self._trained, self._loop.callbacks):
             self._ending.enter_context(self._loop.keeping_values())
-            return snapshots.take(self._trained)
+            return snapshots.take(self._loop)
         return {}  # Parameter servers would have to send them all.
 
     def _note_training_weights(self) -> None:
@@ -170,10 +179,10 @@ class Session(callbacks.BothKerases):
 
     def _save_returned_weights(self, replaced: snapshots.Snapshot) -> None:
         """Saves the last step again, with the weights that `fit` returns as the model's own."""
-        step, rules = self._progress.step, self._core.retention
-        best = rules.ranked(self._core.records)[: rules.best]
+        step, rules = self._progress.step, self._manager.retention
+        best = rules.ranked(self._manager.records)[: rules.best]
         # A checkpoint that is kept for its score keeps the weights that scored.
-        is_taken = self._core.catalog.name_for(step) in {record.name for record in best}
+        is_taken = self._manager.catalog.name_for(step) in {record.name for record in best}
         self._save({}, replaced, step + is_taken)
 
     def abandon(self) -> None:
@@ -182,7 +191,7 @@ class Session(callbacks.BothKerases):
 
     def _agree(self, due: bool) -> tuple[bool, bool]:
         """Whether a save is due and whether SIGTERM came, on any worker. Clocks differ."""
-        flags = self._backend.on_any_worker(self._trained, [due, self._guard.received])
+        flags = self._loop.on_any_worker([due, self._guard.received])
         return flags[0], flags[1]
 
     def _score(self, logs: Mapping[str, float]) -> tuple[dict[str, float], bool]:
@@ -198,8 +207,8 @@ class Session(callbacks.BothKerases):
             return {}, False
         self._wait_for_save()
         maximize = monitor.maximizes(name, self._config.mode, self._trained)
-        self._core.rank_by(name, maximize)
-        sign, best = -1 if maximize else 1, self._core.best
+        self._manager.rank_by(name, maximize)
+        sign, best = -1 if maximize else 1, self._manager.best
         improved = sign * logs[name] < (sign * best.metrics[name] if best else math.inf)
         return {name: logs[name]}, improved
 
@@ -214,16 +223,16 @@ class Session(callbacks.BothKerases):
         take_back(self._trained)
         self._counter.assign_add(1)
         if replaced is None and self._last_weights:
-            replaced = snapshots.changed(self._last_weights, self._trained)
+            replaced = snapshots.changed(self._last_weights, self._loop)
         if replaced:
             options.enable_async = False  # It would copy them first, and `fit` is about to wait.
         extra = values_to_save(
             self._progress, self._loop, self._run.fits, self._position(), replaced or {}
         )
-        is_finite = self._run.watch.check(self._trained)
-        with self._backend.errors():
-            state = self._backend.state(self._checkpoint, options, extra)
-            path = self._core.save(state, number or step, step, metrics, is_finite)
+        is_finite = self._run.watch.check(self._loop)
+        with self._objects.errors():
+            state = self._objects.State(self._checkpoint, extra)
+            path = self._manager.save(state, options, number or step, step, metrics, is_finite)
         self._saved_step, self._saved_time = step, time.monotonic()
         scores = "".join(f" ({name} {value:.5g})" for name, value in metrics.items())
         self._config.say(f"Step {step}: saving to {path}{scores}.")

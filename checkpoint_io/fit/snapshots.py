@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
+from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.training_state import replaceable
-from checkpoint_io.keras.backends import backend_of
 
 Snapshot = dict[str, Any]
 
 
-def take(model: Any) -> Snapshot:
+def take(loop: FitLoop) -> Snapshot:
     """The present values."""
-    variables = replaceable(model)
-    return dict(zip(variables, backend_of(model).read(list(variables.values())), strict=True))
+    variables = replaceable(loop.model)
+    return dict(zip(variables, loop.read(list(variables.values())), strict=True))
 
 
-def changed(earlier: Snapshot, model: Any) -> Snapshot:
+def changed(earlier: Snapshot, loop: FitLoop) -> Snapshot:
     """The part of a snapshot that the model no longer holds."""
-    now, same = take(model) if earlier else {}, backend_of(model).same
+    now = take(loop) if earlier else {}
     return {
         key: value
         for key, value in earlier.items()
-        if key in now and not (value.shape == now[key].shape and same(value, now[key]))
+        if key in now and not (value.shape == now[key].shape and loop.are_equal(value, now[key]))
     }
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint_io.api.frameworks import objects_for
 from checkpoint_io.api.weights import load_weights
 from checkpoint_io.errors import CorruptCheckpointError
 from checkpoint_io.fit import input_changes
@@ -17,12 +18,12 @@ from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.progress import Fit, Progress
 from checkpoint_io.fit.runs import Ending, run_of
 from checkpoint_io.fit.training_state import SavedState
-from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.keras.private.layers import is_a
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.records import Record
 from checkpoint_io.options import settings_of
+from checkpoint_io.restore.job import restore
 from sharding_policies import log
 
 
@@ -40,7 +41,7 @@ class Start:
     ) -> None:
         self._config, self._loop, self._manager = config, loop, manager
         self._checkpoint, self._model, self._epochs = checkpoint, loop.model, epochs
-        self._backend = backend_of(loop.model)
+        self._objects = objects_for(loop.model)
         self.progress = Progress()
         self.is_idle = self.has_returned_weights = self._is_built = False
         self._passed: Fit | None = None  # This very call, if the run has gone on to a later one.
@@ -54,7 +55,7 @@ class Start:
         else:
             self._resume()
         run.is_unfinished, run.watch = True, Watch()
-        run.watch.learn(self._model)
+        run.watch.learn(loop)
 
     def undo_epoch_begin(self) -> None:
         """An epoch that begins a second time resets the metrics and reruns any scheduler."""
@@ -114,7 +115,7 @@ class Start:
             return False
         if self.run.is_unfinished and ending.optimizer() is self._model.optimizer:
             return False
-        if latest.finite or self.run.watch.check(self._model)():
+        if latest.finite or self.run.watch.check(self._loop)():
             return True
         del self.run.fits[-1:]  # This call takes the place of the one that blew up.
         self.run.ending = None
@@ -131,7 +132,7 @@ class Start:
             is_same = not at.stopped and ending.optimizer() is self._model.optimizer
             state, at.stopped = None, False
             if is_same and (path := self._manager.latest):
-                with self._backend.errors():
+                with self._objects.errors():
                     state = SavedState(open_bundle(path, settings_of(config.options)))
                 state.restore_built_in([c for c in loop.callbacks if not is_a(c, "SwapEMAWeights")])
             if ending.input.steps_per_epoch and ending.input == loop.input():
@@ -146,9 +147,9 @@ class Start:
 
     def _resume(self) -> None:
         loop, config = self._loop, self._config
-        with self._backend.errors():
-            state = self._backend.state(self._checkpoint, config.options, read=self._restore)
-            path = self._manager.restore(state)
+        with self._objects.errors():
+            teams = self._objects.State(self._checkpoint).teams(config.options.cluster_timeout)
+            path = self._manager.restore(self._restore, teams)
         if path is None:
             return
         saved, at = self._saved, self.progress
@@ -206,7 +207,7 @@ class Start:
         if self._passed is not None:
             load_weights(self._model, path, options=options)
             return
-        self._backend.restore_whole(self._checkpoint, reader, options, path)
+        restore(self._objects.State(self._checkpoint, complete=True), reader, options)
         stays_stopped = at.stopped and loop.initial_epoch < at.epoch
         self.is_idle = stays_stopped or at.epoch >= self._epochs
         if not self.is_idle:

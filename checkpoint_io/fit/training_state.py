@@ -11,14 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint_io.api.frameworks import objects_for
 from checkpoint_io.errors import CheckpointError, MismatchError
 from checkpoint_io.fit import callback_states
 from checkpoint_io.fit.private.callbacks import optimizer_variables, weights_in_order
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.progress import Fit, Input, Progress
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
-from checkpoint_io.keras.backends import backend_of
-from checkpoint_io.restore.job import fill_new
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.restore.filling import fill_new
+from checkpoint_io.restore.job import restore
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.targets import Match, NewArray
 from sharding_policies import log
@@ -185,7 +187,8 @@ class SavedState:
         if stored != {key: tuple(variable.shape) for key, variable in variables.items()}:
             log.warning("The model has changed, so it goes on from the weights fit returned.")
         elif variables:
-            backend_of(model).restore_variables(self._reader, variables, None, in_place)
+            state = objects_for(model).State(None, variables)
+            restore(state, self._reader, CheckpointOptions(in_place=in_place))
 
     def restore_metrics(self, model: Any) -> bool:
         """Puts the running metrics back, unless they are not those that were saved."""

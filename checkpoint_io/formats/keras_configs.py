@@ -9,8 +9,8 @@ import posixpath
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from checkpoint_io.keras.private.wiring import wiring_in
 from checkpoint_io.pairing.name_pairs import bare, in_order, stem_of
+from checkpoint_io.pairing.wiring import wiring_in
 from sharding_policies import log
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from checkpoint_io.bundle import graphs, protos
@@ -124,12 +123,6 @@ def variables_of(graph: Any, optimizer: int) -> list[int]:
         *(child.node_id for child in node.children),
     ]
     return [number for number in dict.fromkeys(found) if len(graph.nodes[number].attributes) == 1]
-
-
-def common_start(paths: Iterable[Sequence[str]]) -> list[str]:
-    """The parts that all of some paths begin with."""
-    columns = zip(*paths, strict=False)
-    return [column[0] for column in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
 
 
 def slot_kind(name: str, weight: str = "") -> str:

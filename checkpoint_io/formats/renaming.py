@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from checkpoint_io.bundle import graphs
-from checkpoint_io.formats.keras_graph import KERAS_STATE, common_start, retired
+from checkpoint_io.formats.keras_graph import KERAS_STATE, retired
+from checkpoint_io.pairing.name_pairs import common_start
 
 Path = tuple[str, ...]
 _ENDING = re.compile(rf"/\.ATTRIBUTES/.*|{re.escape(KERAS_STATE)}.*", re.DOTALL)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,8 @@ from jax._src import distributed  # JAX has no public way to its coordination se
 from checkpoint_io.cluster import shares
 from checkpoint_io.cluster.service import KeyTakenError, NoValueError, ServiceBoard
 from checkpoint_io.cluster.team import Team
-from checkpoint_io.jax.leaves import stored_array
 from checkpoint_io.jax.shardings import box_of, recorded, sharding_of
-from checkpoint_io.jax.sources import block_parts, jax_sources
+from checkpoint_io.jax.sources import block_parts, jax_sources, stored_array
 from checkpoint_io.transfer.blocks import block_sources, needs_joining
 from checkpoint_io.transfer.sources import Source
 from sharding_policies.geometry import Box
@@ -46,11 +45,6 @@ def spans_processes(value: Any) -> bool:
         return False
     sharding = sharding_of(value)
     return sharding is not None and not sharding.is_fully_addressable
-
-
-def are_shared(values: Iterable[Any]) -> bool:
-    """Whether other processes hold some of these values, and so save and restore along."""
-    return any(map(spans_processes, values))
 
 
 def new_team(timeout: float) -> Team:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from checkpoint_io.jax.leaves import stored_array
 from checkpoint_io.jax.links import link_to
 from checkpoint_io.jax.shardings import box_of, recorded
 from checkpoint_io.transfer.blocks import block_sources
@@ -23,6 +22,25 @@ from sharding_policies.tensors import TensorInfo, storable
 def on_host(device: Any) -> bool:
     """Whether NumPy can view a device's memory."""
     return bool(device.platform == "cpu")
+
+
+def is_random_key(value: Any) -> bool:
+    """Whether an array, or what stands for one, holds typed random keys."""
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
+        value.dtype, jax.dtypes.prng_key
+    )
+
+
+def stored_array(key: str, array: Any) -> Any:
+    """The array that a checkpoint holds for this one: itself, or the bits of its random keys."""
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(f"Cannot save {key!r} from inside a traced function.")
+    if array.is_deleted():
+        raise ValueError(
+            f"Cannot save {key!r}: it was deleted, or donated to a function. "
+            "Save what that function returned."
+        )
+    return jax.random.key_data(array) if is_random_key(array) else array
 
 
 def jax_sources(key: str, array: Any, stock_compatible: bool, snapshot: bool) -> Sequence[Source]:

@@ -13,7 +13,7 @@ from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.jax import sources
 from checkpoint_io.jax.links import JaxLink, link_to
 from checkpoint_io.jax.shardings import box_of, sharding_of
-from checkpoint_io.transfer.targets import Composite, InPlace, Match, OnDevice, Target
+from checkpoint_io.transfer.targets import ArrayTarget, Composite, InPlace, Match, OnDevice, Target
 from sharding_policies import geometry
 from sharding_policies.geometry import Box
 
@@ -77,7 +77,7 @@ class _HostBlock(InPlace):
         del self._array
 
 
-class JaxTarget(Composite):
+class JaxTarget(Composite, ArrayTarget):
     """Makes an array with the sharding, memory kind and device layout of `like`.
 
     Only the blocks of this process are read. If `like` is not committed to its device, nor is the

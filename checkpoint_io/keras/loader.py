@@ -7,20 +7,24 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from checkpoint_io.bundle import graphs, protos
-from checkpoint_io.formats.keras_graph import KERAS_STATE, leads_to_optimizer
-from checkpoint_io.jax.variables import VariableTarget, match_variable
+from checkpoint_io.formats.keras_graph import KERAS_STATE, is_seed, leads_to_optimizer
 from checkpoint_io.keras import walk
-from checkpoint_io.keras.graph.completeness import warn_of_random_weights
 from checkpoint_io.keras.graph.loader import Loader
-from checkpoint_io.keras.graph.present import Item, ObjectGraph
 from checkpoint_io.keras.private.layers import is_keras_variable, is_layer
 from checkpoint_io.keras.private.patching import after_call
 from checkpoint_io.keras.private.tracking import is_trackable
-from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.keras.private.variables import take_back, value_of
 from checkpoint_io.keras.status import LoadStatus
+from checkpoint_io.keras.types import Variable
 from checkpoint_io.options import CheckpointOptions
-from checkpoint_io.restore.job import naming_changes, restore, verifies_first
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.filling import verifies_first
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.object_graph import Item, ObjectGraph
+from checkpoint_io.transfer.targets import Match, Target
+from sharding_policies import dtypes
+
+# Makes the target for a variable, given `in_place` and whether checksums are checked first.
+VariableTarget = Callable[[Match, Variable, bool, bool], Target]
 
 
 class KerasLoader(Loader):
@@ -28,29 +32,16 @@ class KerasLoader(Loader):
 
     objects: dict[int, Any]
 
-    def __init__(self, reader: BundleReader, options: CheckpointOptions) -> None:
-        super().__init__(reader, options)
+    def __init__(
+        self, matcher: Matcher, options: CheckpointOptions, variable_target: VariableTarget
+    ) -> None:
+        super().__init__(matcher, options)
         self.objects = {}
+        self._variable_target = variable_target
         self._claimed: set[int] = set()  # A variable with several nodes takes the first.
-        self._is_done = False  # Whether the first load has gone well.
+        self._is_withdrawn = False
 
-    def restore(
-        self,
-        checkpoint: Any,
-        weights_only: bool = False,
-        approve: Callable[[Loader], None] | None = None,
-    ) -> LoadStatus:
-        """`weights_only` leaves out optimizers. `approve` sees all pairs before any change."""
-        self.gather(checkpoint, weights_only)
-        if approve is not None:
-            approve(self)
-        self.load()
-        self._is_done = True
-        warn_of_random_weights(self)
-        return LoadStatus(self)
-
-    def gather(self, checkpoint: Any, weights_only: bool = False) -> None:
-        """Pairs objects with values, and changes no variable."""
+    def gather(self, checkpoint: Any, weights_only: bool) -> LoadStatus:
         walk.require_all_reached(checkpoint)
         self._checkpoint = checkpoint
         self._open_graph(protos.Graph, weights_only)
@@ -59,6 +50,10 @@ class KerasLoader(Loader):
         self.bind(0, walk.root_of(checkpoint))
         if self.keras is not None:
             self.keras.settle()
+        return LoadStatus(self)
+
+    def withdraw(self) -> None:
+        self._is_withdrawn = True
 
     def present(self) -> ObjectGraph:
         return walk.walk(self._checkpoint)
@@ -124,29 +119,26 @@ class KerasLoader(Loader):
             if id(variable) in self._claimed:
                 continue
             self._claimed.add(id(variable))
-            if match := match_variable(self.matcher, key, variable, self._aliases.get(key)):
+            if match := self._match(key, variable):
                 in_place, is_verified = self._options.in_place, verifies_first(self.reader)
-                self._targets.append(VariableTarget(match, variable, in_place, is_verified))
+                self._targets.append(self._variable_target(match, variable, in_place, is_verified))
+
+    def _match(self, key: str, variable: Variable) -> Match | None:
+        """Finds a variable's values, which may be stored as wide as TensorFlow has them."""
+        array, alias = value_of(variable), self._aliases.get(key)
+        stored, stored_dtypes = self.matcher.available.get(alias or key), {variable.dtype}
+        if variable.dtype == "int32" and not array.shape:  # A counter.
+            stored_dtypes.add("int64")
+        may_cast = is_seed(key) or (stored is not None and stored.dtype.name in stored_dtypes)
+        dtype = dtypes.lookup(array.dtype)
+        return self.matcher.match(
+            key, dtype, array.shape, has_values=True, alias=alias, may_cast=may_cast
+        )
 
     def go_on(self) -> None:
-        if self._is_done:
+        if not self._gathering and not self._is_withdrawn:
             self._refresh()
             self._follow(list(self.objects), again=True)
             if self.keras is not None:
                 self.keras.settle()
-            self.load()
-
-    def load(self) -> None:
-        """Checks all that has been gathered, then reads it."""
-        targets, self._targets, self._gathering = self._targets, [], False
-        self.matcher.finish()
-        with naming_changes() as changed:
-            try:
-                restore(self.reader, targets, verifies_first(self.reader), changed)
-            finally:
-                for target in targets:
-                    if isinstance(target, VariableTarget) and target.is_empty:
-                        changed.append(target)
-                        target.fill_with_zeros()
-        if self.keras is not None:
-            self.keras.finish()
+            self._restore_deferred()

@@ -1,110 +1,85 @@
-"""A checkpoint object as a state, for itself and for the manager."""
+"""Keras objects as a state, on a backend that has no object graph of its own."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+import abc
 
 import numpy as np
 
-from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, Label
-from checkpoint_io.cluster.team import Team
-from checkpoint_io.formats.labels import stored_labels
-from checkpoint_io.jax.variables import stored_value
+from checkpoint_io.arrays import Array, Arrays
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.keras.graph import missed
 from checkpoint_io.keras.loader import KerasLoader
+from checkpoint_io.keras.objects import ObjectState
 from checkpoint_io.keras.private.layers import is_keras_variable, is_uninitialized
 from checkpoint_io.keras.private.optimizers import variables_in
 from checkpoint_io.keras.private.tracking import is_optimizer
 from checkpoint_io.keras.private.variables import value_of
+from checkpoint_io.keras.types import Variable
 from checkpoint_io.keras.walk import require_all_reached, variable_items, walk
-from checkpoint_io.manager.manager import Teams
-from checkpoint_io.options import CheckpointOptions, settings_of
-from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.save.job import run_save
-from checkpoint_io.storage import locate
-from checkpoint_io.trees.state import TreeSaver, teams_of
-from sharding_policies.base import require_policy
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.save.state import Capture, CaptureContext, NamedArrays, Teams
+from checkpoint_io.transfer.targets import Match, Target
+from sharding_policies import dtypes
 
 
-def is_distributed() -> bool:
-    """Whether this process is one of several under `jax.distributed`."""
-    jax = sys.modules.get("jax")
-    return jax is not None and bool(jax.distributed.is_initialized())
+class KerasState(ObjectState):
+    """Layers, optimizers and variables, stored with the keys and dtypes that TensorFlow gives them.
 
-
-def values_of(checkpoint: Any, extra: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Label]]:
-    """All that a checkpoint of the objects holds by key, with `extra`, and the labels."""
-    require_all_reached(checkpoint)
-    graph = walk(checkpoint)
-    missed.add_missed(graph, variable_items)
-    counters = {id(vars(checkpoint).get("save_counter"))}
-    for optimizer in filter(is_optimizer, graph.objects):
-        counters.update(id(variable) for variable in variables_in(optimizer) if not variable.shape)
-    values = {item.key: item.value for item in graph.items}
-    values[OBJECT_GRAPH_KEY] = np.array(graph.proto.SerializeToString(), object)
-    return {
-        key: stored_value(value, id(value) in counters) if is_keras_variable(value) else value
-        for key, value in (values | dict(extra)).items()
-    }, missed.labels_in(graph)
-
-
-class KerasState:
-    """The objects of a checkpoint, and `extra` variables and arrays to save beside them.
-
-    `read` restores from a prefix, for a caller that does more than the loader alone.
+    Attributes:
+        arrays: The adapter for the arrays behind the variables.
     """
 
-    def __init__(
-        self,
-        checkpoint: Any,
-        options: CheckpointOptions,
-        extra: Mapping[str, Any] | None = None,
-        read: Callable[[str], object] | None = None,
-    ) -> None:
-        if options.experimental_io_device:
-            raise ValueError("experimental_io_device needs the TensorFlow backend of Keras.")
-        self._checkpoint, self._options, self._extra = checkpoint, options, extra or {}
-        self._read = read
-        self.durable, self.in_background = options.durable, bool(options.enable_async)
+    arrays: Arrays
 
-    def capture(self, prefix: str) -> Callable[[str], None]:
-        """Takes the present arrays, in a way that outlasts their donation to the next step."""
-        options = self._options
-        saver = TreeSaver(
-            require_policy(options.policy, "policy"),
-            settings_of(options),
-            options.cluster_timeout,
-            self.in_background,
-            options.incremental,
-            None if options.base is None else locate(options.base, options.storage_options),
-        )
-        job = saver.job(prefix, *values_of(self._checkpoint, self._extra))
-        return functools.partial(run_save, job)
+    @abc.abstractmethod
+    def _variable_target(
+        self, match: Match, variable: Variable, in_place: bool, is_verified: bool
+    ) -> Target:
+        """A target that gives a variable a new array."""
 
-    def saved(self, prefix: str) -> None:
-        """Runs the write callbacks, which take the prefix or nothing."""
-        for callback in self._options.experimental_write_callbacks or ():
-            callback(*[prefix] * bool(inspect.signature(callback).parameters))
+    def _new_loader(
+        self, matcher: Matcher, options: CheckpointOptions, dry_run: bool
+    ) -> KerasLoader:
+        _refuse_io_device(options)
+        return KerasLoader(matcher, options, self._variable_target)
 
-    def restore(self, prefix: str) -> object:
-        """Restores, and returns the status."""
-        if self._read is not None:
-            return self._read(prefix)
-        options = self._options
-        place = locate(prefix, options.storage_options)
-        loader = KerasLoader(BundleReader(place, settings_of(options), stored_labels), options)
-        return loader.restore(self._checkpoint)
+    def capture(self, context: CaptureContext) -> Capture:
+        _refuse_io_device(context.options)
+        require_all_reached(self.checkpoint)
+        graph = walk(self.checkpoint)
+        missed.add_missed(graph, variable_items)
+        counters = {id(vars(self.checkpoint).get("save_counter"))}
+        for optimizer in filter(is_optimizer, graph.objects):
+            counters.update(id(each) for each in variables_in(optimizer) if not each.shape)
+        values = {item.key: item.value for item in graph.items}
+        values[OBJECT_GRAPH_KEY] = np.array(graph.proto.SerializeToString(), object)
+        for key, value in {**values, **self.by_key}.items():
+            is_variable = is_keras_variable(value)
+            values[key] = _stored_array(value, id(value) in counters) if is_variable else value
+        labels = missed.labels_in(graph)
+        return NamedArrays(values, lambda _: self.arrays, labels).capture(context)
 
-    def teams(self) -> Teams:
-        """All of JAX's processes if they share a variable, and else this process alone."""
-        if not is_distributed():
-            return Team.alone
-        graph = walk(self._checkpoint)
+    def teams(self, timeout: float) -> Teams:
+        graph = walk(self.checkpoint)
         missed.add_missed(graph, variable_items, with_extras=False)
-        variables = (item.value for item in graph.items)
-        arrays = (value_of(variable) for variable in variables if not is_uninitialized(variable))
-        return teams_of(arrays, self._options.cluster_timeout)
+        values = {i.key: value_of(i.value) for i in graph.items if not is_uninitialized(i.value)}
+        return NamedArrays(values, lambda _: self.arrays).teams(timeout)
+
+
+def _refuse_io_device(options: CheckpointOptions) -> None:
+    if options.experimental_io_device:
+        raise ValueError("experimental_io_device needs the TensorFlow backend of Keras.")
+
+
+def _stored_array(variable: Variable, is_counter: bool) -> Array:
+    """The array to save, as wide as TensorFlow has it.
+
+    JAX has 32 bits where TensorFlow counts in 64, and narrows a variable that asks for 64.
+    Widening copies an array to the host, so one that is sharded stays narrow.
+    """
+    array = value_of(variable)
+    dtype = "int64" if is_counter and variable.dtype == "int32" else variable.dtype
+    is_narrow = dtypes.lookup(dtype).itemsize > array.dtype.itemsize
+    return np.asarray(array, dtype) if is_narrow and array.is_fully_replicated else array

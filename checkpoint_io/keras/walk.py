@@ -1,21 +1,47 @@
-"""Walks a checkpoint's objects, giving the graph and the keys that they have on TensorFlow."""
+"""The object graph of Keras objects that TensorFlow does not track, with TensorFlow's keys."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from checkpoint_io.bundle import protos
 from checkpoint_io.keras.graph.given import require_reached
-from checkpoint_io.keras.graph.present import VALUE, VALUE_SUFFIX, Item, ObjectGraph
 from checkpoint_io.keras.private.layers import is_keras_variable, is_layer
 from checkpoint_io.keras.private.tracking import (
+    ANY_CONTAINER,
+    Root,
     children_of,
     is_keras_state,
     is_node_on_jax,
     is_trackable,
 )
 from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.keras.types import Variable
+from checkpoint_io.restore.object_graph import VALUE, VALUE_SUFFIX, Item, ObjectGraph
+
+
+class KerasRoot(Root):
+    """The base class of a `Checkpoint` of such objects. Its attributes are its edges."""
+
+    def __init__(self, root: Any = None, **kwargs: Any) -> None:
+        given = kwargs if root is None else {**kwargs, "root": root}
+        vars(self).update(sorted(given.items()))
+        require_all_reached(self)
+        for name, value in given.items():
+            if not is_node_on_jax(value) and not isinstance(value, ANY_CONTAINER):
+                raise ValueError(
+                    f"{name} must be a Keras layer, optimizer or variable, or a list, tuple or "
+                    f"dict of such, but is a {type(value).__name__}."
+                )
+
+    @functools.cached_property
+    def save_counter(self) -> Variable:
+        """The variable that numbers the checkpoints of `save`."""
+        import keras
+
+        return keras.Variable("zeros", (), "int32", trainable=False, name="save_counter")
 
 
 def require_all_reached(checkpoint: Any) -> None:
@@ -45,22 +71,17 @@ def variable_items(key: str, variable: Any) -> list[Item]:
 
 def walk(checkpoint: Any) -> ObjectGraph:
     """Describes all that a checkpoint reaches, and has running models put their state back."""
-    graph = ObjectGraph([root_of(checkpoint)], [""], protos.Graph())
-    numbers = {id(graph.objects[0]): 0}
-    for number, obj in enumerate(graph.objects):  # The list grows as it is walked.
-        node, path = graph.proto.nodes.add(), graph.paths[number]
+
+    def edges(obj: Any) -> Iterable[tuple[str, Any]]:
+        if is_layer(obj):
+            take_back(obj)
+        return edges_from(obj, checkpoint).items()
+
+    graph = ObjectGraph.walk(root_of(checkpoint), protos.Graph(), edges)
+    for obj, path, node in zip(graph.objects, graph.paths, graph.proto.nodes, strict=True):
         if is_keras_variable(obj):
             key = path + VALUE_SUFFIX
             node.attributes.add(name=VALUE, full_name=obj.path, checkpoint_key=key)
             graph.items += variable_items(key, obj)
             graph.has_names = graph.has_names or "/" in obj.path
-        elif is_layer(obj):
-            take_back(obj)
-        for name, child in edges_from(obj, checkpoint).items():
-            if id(child) not in numbers:
-                numbers[id(child)] = len(graph.objects)
-                graph.objects.append(child)
-                step = name.replace(".", "..").replace("/", ".S")  # See `graphs.names_in`.
-                graph.paths.append(f"{path}/{step}" if number else step)
-            node.children.add(node_id=numbers[id(child)], local_name=name)
     return graph

@@ -7,7 +7,6 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable, Mapping
-from typing import Protocol
 
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, MismatchError
@@ -17,38 +16,22 @@ from checkpoint_io.manager.mirror.mirror import Mirror
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.views import View
+from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.runtime import background
-from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.runtime.tasks import shielded
-from checkpoint_io.storage import Location, PathLike, damage_notes, scheme_of, spelled
+from checkpoint_io.save.job import prepare as prepare_save
+from checkpoint_io.save.job import run_write_callbacks
+from checkpoint_io.save.running import run_save
+from checkpoint_io.save.state import Savable, Teams
+from checkpoint_io.storage import Location, PathLike, damage_notes, locate, scheme_of, spelled
 from checkpoint_io.storage.base import Folders, Storage
 from sharding_policies import log
 
-# Starts the next exchange among the workers that share a state. Any thread may call it.
-Teams = Callable[[], Team]
-
-
-class State(Protocol):
-    """All that a manager knows of a framework."""
-
-    in_background: bool
-    durable: bool
-
-    def capture(self, prefix: str) -> Callable[[str], None]:
-        """Takes the present values. The result commits them, with a record, from any thread."""
-
-    def saved(self, prefix: str) -> None:
-        """Follows the commit and the listing."""
-
-    def restore(self, prefix: str) -> object:
-        """Takes the values of a checkpoint. Damage raises a `CorruptCheckpointError`."""
-
-    def teams(self) -> Teams:
-        """The workers that save and restore along with this one."""
-
 
 class Manager:
-    """Keeps the folder at `folder`, which the user knows as `directory`, and perhaps a mirror.
+    """Keeps the checkpoints of one name in a folder, and perhaps a mirror of them.
+
+    `files` are the file operations for a folder that only a framework can reach.
 
     Attributes:
         leads: Whether this process writes to the folder. Each save and restore finds out anew.
@@ -56,21 +39,25 @@ class Manager:
 
     def __init__(
         self,
-        files: Folders,
-        folder: str,
         directory: str,
         name: str,
         retention: Retention,
+        options: CheckpointOptions,
         *,
         mirror: PathLike | None = None,
-        settings: Settings | None = None,
+        in_cluster: bool = False,
+        files: Folders | None = None,
     ) -> None:
         background.wait()
-        self.retention = retention
+        folder = directory
+        if files is None:
+            location = locate(directory or ".", options.storage_options)
+            files, folder = location.storage, location.path
+        self.directory, self.name, self.retention = directory, name, retention
         self.catalog = Catalog(files, folder, name)
-        self.leads = True
-        self._files, self._folder, self._directory = files, folder, directory
-        self._name = name
+        # Until a save or restore has shown who leads a cluster, nobody copies to the mirror.
+        self.leads = mirror is None or not in_cluster
+        self._files, self._folder = files, folder
         self._damaged: set[str] = set()
         self._told: View | None = None  # The leader's view, on the other workers.
         self._is_afresh = False  # Whether the next save is the first of a fresh start.
@@ -80,7 +67,7 @@ class Manager:
             if not isinstance(files, Storage):
                 raise ValueError(f"{directory!r} cannot have a mirror.")
             local = Location(files, folder)
-            self._mirror = Mirror(mirror, local, self.catalog, name, settings or Settings())
+            self._mirror = Mirror(mirror, local, self.catalog, name, settings_of(options))
         if (view := self.catalog.view).trouble:
             log.warning(
                 "The state file of %s %s. The %d checkpoints there will be kept.",
@@ -105,7 +92,7 @@ class Manager:
         """A prefix, below the folder as the user wrote it if that leads there."""
         if self._mirror and self._mirror.name_of(name) is not None:
             return self._mirror.spell(name)
-        folder = spelled(self._directory, self._folder)
+        folder = spelled(self.directory, self._folder)
         return name if scheme_of(name) else os.path.join(folder, name)
 
     def _unsound(self) -> set[str]:
@@ -165,7 +152,7 @@ class Manager:
         if not isinstance(self._files, Storage):
             return folder_note.Note()
         local = Location(self._files, self._folder)
-        return folder_note.read(local, self._name, self.catalog.contents)
+        return folder_note.read(local, self.name, self.catalog.contents)
 
     def rank_by(self, metric: str | None = None, maximize: bool | None = None) -> None:
         """Sets the ranking. What is None follows the newest checkpoint that has a score."""
@@ -191,15 +178,18 @@ class Manager:
 
     def save(
         self,
-        state: State,
+        state: Savable,
+        options: CheckpointOptions,
         number: int,
         step: int,
         metrics: Mapping[str, float],
         is_finite: Callable[[], bool] = lambda: True,
+        stock_write: Callable[[], object] | None = None,
     ) -> str:
         """Saves, then deletes what has expired. Returns the prefix.
 
-        `is_finite` is asked on the thread that writes, before it does.
+        `is_finite` is asked on the thread that writes, before it does. Where the engine cannot
+        run, `stock_write` has TensorFlow's own ops write the files at `prefix_for(number)`.
         """
         name, retention, now = self.catalog.name_for(number), self.retention, time.time()
         record = Record(name, now, step, metrics, retention.metric, retention.maximize)
@@ -208,26 +198,32 @@ class Manager:
         def prepare() -> Callable[[], None]:
             if self._mirror:
                 self.catalog.claim(name)
-            teams, write = state.teams(), state.capture(prefix)
+            teams, job = state.teams(options.cluster_timeout), None
+            if stock_write is None:
+                job = prepare_save(state, prefix, options, teams())
+            else:
+                stock_write()
 
             def finish() -> None:
                 self.catalog.refresh(check_headers=False)
                 placed = dataclasses.replace(self._placed(record), finite=is_finite())
                 try:
-                    write(dataclasses.replace(placed, name=os.path.basename(name)).to_json())
+                    if job is not None:
+                        stored = dataclasses.replace(placed, name=os.path.basename(name))
+                        run_save(job, stored.to_json())
                 except BaseException:
                     if self.leads:
                         self.catalog.expect(placed)  # It may have been committed all the same.
                     raise
                 self._damaged.discard(name)
                 self._is_afresh = False
-                self._as_leader(teams(), lambda: self._list(placed, retention, state.durable))
-                state.saved(self.prefix_for(number))
+                self._as_leader(teams(), lambda: self._list(placed, retention, options.durable))
+                run_write_callbacks(options, self.prefix_for(number))
 
             return finish
 
         with giving_way.saving():
-            background.save(prepare, prefix, state.in_background)
+            background.save(prepare, prefix, options.enable_async)
         return prefix
 
     def _placed(self, record: Record) -> Record:
@@ -247,13 +243,16 @@ class Manager:
         if self._mirror:
             self._mirror.offer(retention, self._damaged, has_saved=True)
 
-    def restore(self, state: State, name: str | None = None) -> str | None:
-        """Restores the newest whole checkpoint, and returns its prefix. None if there is none.
+    def restore(
+        self, load: Callable[[str], object], teams: Teams, name: str | None = None
+    ) -> str | None:
+        """Calls `load` with each prefix, newest first, until it meets no damage on any worker.
 
-        With a `name`, only the copies of that checkpoint are tried.
+        Returns that prefix, or None if there is no checkpoint. With a `name`, only the copies of
+        that checkpoint are tried.
         """
         background.wait()
-        teams, failures = state.teams(), dict[str, str]()
+        failures: dict[str, str] = {}
         while True:
             # Each time anew, since a trainer may be retiring checkpoints as we try them.
             self._as_leader(teams(), self._look, is_slow=True)
@@ -263,7 +262,7 @@ class Manager:
             if found is None:
                 break
             path = self._spell(found)
-            if not (failure := _damage_met_by_any(teams(), state, path)):
+            if not (failure := _damage_met_by_any(teams(), load, path)):
                 self._damaged.discard(found)
                 if failures:
                     log.warning("RESUMING FROM %s INSTEAD.", path)
@@ -276,7 +275,7 @@ class Manager:
             raise CorruptCheckpointError([f"{self._spell(name)} is not whole.", *failures.values()])
         if failures or (view.trouble and name is None):
             causes = failures.values() or [f"  Its state file {view.trouble}."]
-            where = self._directory + " or its mirror" * bool(self._mirror)
+            where = self.directory + " or its mirror" * bool(self._mirror)
             raise CorruptCheckpointError(
                 [
                     f"No checkpoint in {where} is whole. To start afresh, use another folder.",
@@ -342,12 +341,12 @@ class Manager:
             self._told = None if team.leads else View(**view)
 
 
-def _damage_met_by_any(team: Team, state: State, path: str) -> str:
+def _damage_met_by_any(team: Team, load: Callable[[str], object], path: str) -> str:
     """Restores, and says why if files are damaged or gone. All workers go back if one has to."""
     damage = ""
     with team.telling(), team.busy():
         try:
-            state.restore(path)
+            load(path)
         except CheckpointError as error:
             is_gone = error._fault is Fault.MISSING and not isinstance(error, MismatchError)
             if not is_gone and not isinstance(error, CorruptCheckpointError):

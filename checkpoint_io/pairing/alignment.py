@@ -12,8 +12,7 @@ import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from checkpoint_io.formats.keras_graph import common_start
-from checkpoint_io.pairing.name_pairs import bare, numbered, pair_equal, stem_of
+from checkpoint_io.pairing.name_pairs import bare, common_start, numbered, pair_equal, stem_of
 from sharding_policies import log
 from sharding_policies.errors import printable
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 _A = TypeVar("_A")
@@ -81,3 +82,9 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
     for part in in_order({part for name in names for part in name.split("/")}):
         found[stem_of(part)].append(part)
     return found
+
+
+def common_start(paths: Iterable[Sequence[str]]) -> list[str]:
+    """The parts that all of some paths begin with."""
+    columns = zip(*paths, strict=False)
+    return [column[0] for column in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]

@@ -1,254 +1,74 @@
-"""A restore from start to end: check everything, then stream into the targets."""
+"""The one way to restore a state: pair it with a checkpoint, check all, and then fill it."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-from checkpoint_io.bundle.strings import MOST_COPIED
-from checkpoint_io.errors import CheckpointError
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.restore.filling import fill_live, fill_new
+from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.runtime.parallel import run_jobs
-from checkpoint_io.runtime.settings import Meter
-from checkpoint_io.transfer.targets import (
-    Composite,
-    InPlace,
-    Match,
-    OnDevice,
-    Piecewise,
-    Request,
-    Target,
-    Whole,
-    blank_array,
-)
-from checkpoint_io.transfer.uploads import upload
-from sharding_policies import geometry
-from sharding_policies.geometry import Box
-
-# What Python and TensorFlow spend on each string besides its bytes, and on each staged array.
-_STRING_OVERHEAD = 128
-_ARRAY_OVERHEAD = 512
-_MOST_HOSTS_AT_ONCE = 64
+from checkpoint_io.transfer.targets import Target
 
 
-class Delegated(Target):
-    """A target whose own host reads the files, so that no value passes through this process."""
+class Restorable(abc.ABC):
+    """The half of a state that a restore uses.
 
-    host: str
-
-    @abc.abstractmethod
-    def verify(self, reader: BundleReader) -> None:
-        """Has the host check the checksums of what it will read."""
-
-    @abc.abstractmethod
-    def fill(self, reader: BundleReader) -> None:
-        """Has the host read its values."""
-
-
-def _on_their_hosts(targets: Sequence[Target], action: Callable[[Delegated], None]) -> None:
-    by_host: dict[str, list[Delegated]] = {}
-    for target in targets:
-        if isinstance(target, Delegated):
-            by_host.setdefault(target.host, []).append(target)
-
-    def work(own: list[Delegated], _: object) -> None:
-        for target in own:
-            action(target)
-
-    run_jobs(by_host.values(), work, _MOST_HOSTS_AT_ONCE)
-
-
-def fill_new(reader: BundleReader, targets: Sequence[Target]) -> None:
-    """Fills targets that nobody sees unless all goes well, so that no pass need come first."""
-    restore(reader, targets, bool(reader.settings.verify_first), [])
-
-
-def verifies_first(reader: BundleReader) -> bool:
-    """Whether checksums are checked before live variables change."""
-    choice = reader.settings.verify_first
-    return reader.location.storage.verify_first if choice is None else choice
-
-
-@contextlib.contextmanager
-def naming_changes() -> Iterator[list[Target]]:
-    """Adds to an error the keys of the targets, in the list it yields, that have changed."""
-    changed: list[Target] = []
-    try:
-        yield changed
-    except CheckpointError as error:
-        keys = dict.fromkeys(match.key for t in changed for match, _ in t.parts)
-        outcome = f"These were changed, and may hold wrong values: {', '.join(keys)}."
-        last = f"{error.lines[-1]} {outcome if keys else 'No variable was changed.'}"
-        raise type(error)([*error.lines[:-1], last], error._fault) from error.__cause__
-
-
-def restore(
-    reader: BundleReader, targets: Sequence[Target], verify: bool, changed: list[Target]
-) -> None:
-    """Checks the files, and with `verify` all checksums, and only then fills the targets.
-
-    Each target is noted in `changed` as it is touched.
+    Attributes:
+        is_live: Whether the targets are in use already. If so, checksums may be checked before
+            any target changes, and an error says which have changed.
     """
 
-    def fill_there(target: Delegated) -> None:
-        changed.append(target)
-        target.fill(reader)
+    is_live = True
 
-    batches = _batches(reader, targets)
-    meter = _check(reader, targets, batches[0], verify)
-    _fill(reader, targets, batches, meter, changed)
-    _on_their_hosts(targets, fill_there)
-    meter.finish()
+    @abc.abstractmethod
+    def targets(
+        self, matcher: Matcher, options: CheckpointOptions, dry_run: bool
+    ) -> Sequence[Target]:
+        """Pairs the state with the stored tensors, and changes no value.
 
+        What does not fit is left with the matcher, which reports it all together.
+        """
 
-def _batches(reader: BundleReader, targets: Sequence[Target]) -> list[list[Whole]]:
-    """The whole targets, in groups that are staged together. The first is within the limit."""
-    batches: list[list[Whole]] = [[]]
-    staged, limit = 0, reader.settings.budget.batch
-    for target in targets:
-        if isinstance(target, Whole):
-            cost = sum(_cost(reader, match, box) + _ARRAY_OVERHEAD for match, box in target.parts)
-            if staged + cost > limit:
-                batches.append([])
-                staged = 0
-            batches[-1].append(target)
-            staged += cost
-    return batches
+    @abc.abstractmethod
+    def report(self) -> RestoreReport:
+        """What has been paired so far, and what is missing or unused."""
 
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """Derives what follows from the new values, once all targets are filled."""
 
-def _requests(targets: Iterable[Target]) -> list[Request]:
-    return [r for target in targets for match, box in target.parts for r in match.requests(box)]
+    def filling(self) -> contextlib.AbstractContextManager[object]:
+        """The context that the targets are filled in."""
+        return contextlib.nullcontext()
+
+    def abandon(self) -> None:  # noqa: B027
+        """Takes back what `targets` has arranged for later, after a failure or a dry run."""
 
 
-def _check(
-    reader: BundleReader, targets: Sequence[Target], first: Sequence[Whole], verify: bool
-) -> Meter:
-    """Checks all but the first batch, which is read before anything changes in any case."""
-    skipped = set(map(id, first))
-    rest = [target for target in targets if id(target) not in skipped]
-    wanted = _requests(target for target in rest if not isinstance(target, Delegated))
-    reader.check(_requests(target for target in rest if isinstance(target, Delegated)))
-    total = 0
-    if reader.settings.progress is not None:
-        reads = [*_requests(first), *wanted * (1 + verify)]
-        total = sum(reader.stored_bytes(key, box) for key, box, _ in reads)
-    meter = Meter(reader.settings.progress, total)
-    if verify:
-        reader.read(wanted, meter, repeats=1)
-        _on_their_hosts(rest, lambda target: target.verify(reader))
-    else:
-        reader.check(wanted)
-    return meter
+def restore(state: Restorable, reader: BundleReader, options: CheckpointOptions) -> None:
+    """Restores a state. If it does not match the checkpoint, nothing changes."""
+    matcher = Matcher(reader, options.rules)
+    try:
+        targets = state.targets(matcher, options, dry_run=False)
+        matcher.finish()
+        with state.filling():
+            (fill_live if state.is_live else fill_new)(reader, targets)
+        state.finish()
+    except BaseException:
+        state.abandon()
+        raise
 
 
-def _fill(
-    reader: BundleReader,
-    targets: Sequence[Target],
-    batches: Sequence[Sequence[Whole]],
-    meter: Meter,
-    changed: list[Target],
-) -> None:
-    budget = reader.settings.budget
-    for batch in batches:
-        with budget.holding(2 * budget.batch):  # With the framework's copy.
-            _fill_batch(reader, batch, meter, changed)
-
-    in_place = [target for target in targets if isinstance(target, InPlace)]
-    changed += in_place
-    requests = [
-        r for t in in_place for match, box in t.parts for r in match.requests(box, t.memory())
-    ]
-    reader.read(requests, meter, repeats=0)
-    del requests
-    for lender in in_place:
-        lender.finish()
-
-    upload(
-        [target for target in targets if isinstance(target, OnDevice)],
-        lambda wanted, threads: reader.read(wanted, meter, threads=threads, repeats=0),
-        reader.location.storage.read_threads,
-        budget,
-        changed.append,
-    )
-
-    for target in targets:
-        if isinstance(target, Piecewise):
-            changed.append(target)
-            with budget.holding(2 * budget.batch):
-                _fill_piecewise(reader, target, meter, budget.batch)
-
-    composites = [target for target in targets if isinstance(target, Composite)]
-    together = [composite for composite in composites if not composite.opens_alone]
-    for group in filter(None, [*([each] for each in composites if each.opens_alone), together]):
-        inner = [target for composite in group for target in composite.open()]
-        _fill(reader, inner, _batches(reader, inner), meter, [])
-        del inner  # They hold buffers, which `close` hands over.
-        for composite in group:
-            changed.append(composite)
-            composite.close()
-
-
-def _cost(reader: BundleReader, match: Match, box: Box) -> int:
-    """The host memory that staging a box takes."""
-    if match.dtype.itemsize:
-        return box.size * match.dtype.itemsize
-    part = match.stored_part(box)
-    return box.size * _STRING_OVERHEAD + (
-        reader.stored_bytes(match.stored.key, part) if part else 0
-    )
-
-
-def _fill_batch(
-    reader: BundleReader, batch: Sequence[Whole], meter: Meter, changed: list[Target]
-) -> None:
-    requests: list[Request] = []
-    values: list[list[NDArray[Any]]] = []
-    for target in batch:
-        values.append([])
-        for number, (match, box) in enumerate(target.parts):
-            resized = match.keeps and match.shape != match.stored.shape
-            values[-1].append(blank_array(match, box, target.present(number) if resized else None))
-            requests += match.requests(box, values[-1][-1])
-    reader.read(requests, meter)
-    for target, arrays in zip(batch, values, strict=True):
-        changed.append(target)
-        target.take(arrays)
-
-
-def _fill_piecewise(reader: BundleReader, target: Piecewise, meter: Meter, limit: int) -> None:
-    ((match, held),) = target.parts
-    region = match.stored_part(held) if match.keeps else held
-    if region and match.dtype.name == "string" and match.stored_part(region) == region:
-        reader.read_strings(match.stored.key, region, target.take_strings, meter)
-    elif region:
-        most = None if match.dtype.itemsize else MOST_COPIED
-        for box, values in stream(reader, match, region, limit, meter):
-            for run in geometry.runs(box, 0, box.size, most):
-                target.take(run, values[geometry.index_in(run, box)])
-            del values  # Before the next is allocated.
-    target.finish()
-
-
-def stream(
-    reader: BundleReader, match: Match, region: Box, limit: int, meter: Meter | None
-) -> Iterator[tuple[Box, NDArray[Any]]]:
-    """The values of a region in row-major order, in pieces of about `limit` bytes or less."""
-    reader.check(match.requests(region))
-    position = 0
-    while position < region.size:
-        most = max(limit // (match.dtype.itemsize or _STRING_OVERHEAD), 1)
-        box, _ = geometry.run_at(region, position, most)
-        while box.size > 1 and _cost(reader, match, box) > limit:
-            box, _ = geometry.run_at(region, position, box.size // 2)
-        if match.dtype.name == "variant":
-            box = region  # Its entry is read whole in any case.
-        values = np.empty(box.shape, match.dtype.numpy)
-        reader.read(match.requests(box, values), meter)
-        yield box, values
-        del values
-        position += box.size
+def report_restore(
+    state: Restorable, reader: BundleReader, options: CheckpointOptions
+) -> RestoreReport:
+    """What a restore would do. No value changes."""
+    try:
+        state.targets(Matcher(reader, options.rules), options, dry_run=True)
+        return state.report()
+    finally:
+        state.abandon()

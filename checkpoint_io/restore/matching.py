@@ -26,7 +26,7 @@ class Matcher:
     """Matches one target at a time. `finish` then raises for all that did not fit."""
 
     def __init__(self, reader: BundleReader, rules: RestoreRules | None) -> None:
-        self._reader = reader
+        self.reader = reader
         self._rules = rules
         self._matches: dict[str, Match] = {}
         self._missing: dict[str, None] = {}
@@ -38,8 +38,8 @@ class Matcher:
         self.available = dict(reader.tensors) if rules is None else self._select(rules)
 
     def _select(self, rules: RestoreRules) -> dict[str, StoredTensor]:
-        self._reader.attach_names()
-        infos = [tensor.info() for tensor in self._reader.tensors.values()]
+        self.reader.attach_names()
+        infos = [tensor.info() for tensor in self.reader.tensors.values()]
         warn_unmatched([*(rules._include or ()), *rules._exclude], infos, "restore rule")
         warn_of_shadowed(rules, (info.key for info in infos))
         available: dict[str, StoredTensor] = {}
@@ -50,7 +50,7 @@ class Matcher:
             if key in available:
                 both = f"{available[key].key} and {info.key}"
                 raise MismatchError(f"The rename rule maps both {both} to {key}.")
-            available[key] = self._reader.tensors[info.key]
+            available[key] = self.reader.tensors[info.key]
         return available
 
     def match(
@@ -102,7 +102,7 @@ class Matcher:
     def _not_found(self, key: str, dtype: DType | None, shape: Sequence[int | None] | None) -> None:
         self._missing[key] = None
         if self._rules is not None:
-            stored = self._reader.tensors.get(key)
+            stored = self.reader.tensors.get(key)
             name, known = dtype.name if dtype else "float32", [n or 0 for n in shape or ()]
             info = stored.info() if stored else TensorInfo(key, name, known, nbytes=0)
             if not self._rules._selects(info):
@@ -146,7 +146,7 @@ class Matcher:
         """Raises a `MismatchError` that lists every problem since the last call."""
         problems, self._problems = self._problems, {}
         if problems:
-            lines = [f"{self._reader.prefix} does not match what it is restored into:"]
+            lines = [f"{self.reader.prefix} does not match what it is restored into:"]
             lines += [f"  {self.title(k)}: {text}." for k, (text, _) in problems.items()]
             raise MismatchError(lines, next(iter(problems.values()))[1])
         if left := [self.name(key) for key in self._skipped if key not in self._told]:
@@ -155,8 +155,8 @@ class Matcher:
 
     def name(self, key: str) -> str:
         """What people call the tensor that a target's key stands for."""
-        self._reader.attach_names()
-        stored = self.available.get(key) or self._reader.tensors.get(key)
+        self.reader.attach_names()
+        stored = self.available.get(key) or self.reader.tensors.get(key)
         return (stored and stored.label.name) or key
 
     def title(self, key: str) -> str:
@@ -173,14 +173,14 @@ class Matcher:
 
     def report(self, also_missing: Mapping[str, str] | None = None) -> RestoreReport:
         """What has been matched so far. `also_missing` gives the names of more targets by key."""
-        self._reader.attach_names()
+        self.reader.attach_names()
         also_missing = also_missing or {}
         matches = self._matches.values()
         used = {match.stored.key for match in matches} | {OBJECT_GRAPH_KEY}
         mismatched = {k: text for k, (text, _) in self._problems.items() if k not in self._missing}
         mismatched |= {key: text for key, text in self._skipped.items() if text}
         used |= {self.available[key].key for key in mismatched if key in self.available}
-        tensors = {**self._reader.tensors, **self.available}
+        tensors = {**self.reader.tensors, **self.available}
         names = {**{key: tensor.label.name for key, tensor in tensors.items()}, **also_missing}
         return RestoreReport(
             loaded=tuple(self._matches),
@@ -194,7 +194,7 @@ class Matcher:
                 m.key: (m.stored.shape, m.shape) for m in matches if m.shape != m.stored.shape
             },
             missing=tuple({**self._missing, **dict.fromkeys(also_missing)}),
-            unused=tuple(key for key in self._reader.tensors if key not in used),
+            unused=tuple(key for key in self.reader.tensors if key not in used),
             mismatched=mismatched,
             names={key: name for key, name in names.items() if name and name != key},
         )

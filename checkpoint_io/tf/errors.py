@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault
 
 _STOCK: dict[Fault, tuple[Any, ...]] = {
     Fault.OTHER: (tf.errors.UnknownError,),
@@ -55,3 +55,14 @@ def as_stock_errors() -> Iterator[None]:
             raise
         blended = _blended(type(error), error._fault, error.lines)
         raise blended.with_traceback(error.__traceback__) from error.__cause__
+
+
+@contextlib.contextmanager
+def reporting_damage() -> Iterator[None]:
+    """Raises a `CorruptCheckpointError` where TensorFlow's own ops find a checkpoint unreadable."""
+    try:
+        yield
+    except (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
+        if isinstance(error, CheckpointError):
+            raise
+        raise CorruptCheckpointError(error.message) from error

@@ -24,9 +24,8 @@ from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
-from checkpoint_io.save.job import SaveJob, run_save
 from checkpoint_io.storage import PathLike, locate
-from checkpoint_io.tools.resharding import check_destination, select
+from checkpoint_io.tools.resharding import check_destination, select, write_copy
 from checkpoint_io.transfer.sources import Source, array_source
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import ShardByTaskPolicy, ShardingPolicy, geometry, log
@@ -80,7 +79,7 @@ def average(
     check_destination(target, overwrite)
     sources = _sources(readers, drop_optimizer)
     layout = lay_out(policy, [source.info for source in sources])
-    run_save(SaveJob(target, layout, sources, settings, metadata=readers[-1].header.metadata))
+    write_copy(readers[-1], target, layout, sources, with_record=False)
     return [reader.prefix for reader in readers]
 
 

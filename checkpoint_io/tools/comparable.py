@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpoint_io.restore.job import stream
+from checkpoint_io.restore.filling import stream
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import Meter

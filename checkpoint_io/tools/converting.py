@@ -15,7 +15,6 @@ from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.job import SaveJob
 from checkpoint_io.storage import Location, locate, scheme_of
 from checkpoint_io.tools import naming, resharding
 from checkpoint_io.transfer.targets import Match
@@ -88,7 +87,7 @@ def convert(
             layout, sources = resharding.plan_copy(
                 reader, policy, rules, drop_optimizer, names=names
             )
-            resharding.write_copy(reader, SaveJob(target, layout, sources, settings))
+            resharding.write_copy(reader, target, layout, sources)
             return len(sources), [target.path]
         _require_local(target)
         matches = _portable(reader, resharding.select(reader, rules, drop_optimizer, names), rules)

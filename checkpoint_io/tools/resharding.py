@@ -16,6 +16,7 @@ from checkpoint_io.formats.keras_files import KerasReader
 from checkpoint_io.formats.keras_graph import optimizer_nodes
 from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.manager.records import Record
+from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.rules import RestoreRules, require_rules, warn_of_idle
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
@@ -23,7 +24,8 @@ from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
 from checkpoint_io.save.checks import check_prefix
-from checkpoint_io.save.job import SaveJob, run_save
+from checkpoint_io.save.job import save
+from checkpoint_io.save.state import Capture, CaptureContext, Savable
 from checkpoint_io.storage import Location, PathLike, locate, scheme_of
 from checkpoint_io.tools import naming
 from checkpoint_io.transfer.sources import Source, array_source
@@ -72,7 +74,7 @@ def reshard(
     if model is not None and not overwrite and target.storage.names(folder):
         raise CheckpointError(f"{folder} is not empty. {_OVERWRITE}", Fault.BAD_PATH)
     layout, sources = plan_copy(reader, policy, require_rules(rules), drop_optimizer, keep_slices)
-    write_copy(reader, SaveJob(target, layout, sources, settings))
+    write_copy(reader, target, layout, sources)
     if model is not None:
         _copy_rest(model, folder)
     return layout.to_plan()
@@ -81,12 +83,33 @@ def reshard(
 _OVERWRITE = "To replace it, pass --overwrite (overwrite=True)."
 
 
-def write_copy(reader: BundleReader, job: SaveJob) -> None:
+class _Planned(Savable):
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+
+    def capture(self, context: CaptureContext) -> Capture:
+        return self._capture
+
+
+def write_copy(
+    reader: BundleReader,
+    target: Location,
+    layout: Layout,
+    sources: Sequence[Source],
+    with_record: bool = True,
+) -> None:
     """Saves a rewritten checkpoint with its metadata, and what its manager recorded."""
-    record = Record.from_json(reader.header.record) if reader.header.record else None
-    name = os.path.basename(job.location.path)
-    job = dataclasses.replace(job, metadata=reader.header.metadata)
-    run_save(job, dataclasses.replace(record, name=name).to_json() if record else "")
+    settings, record = reader.settings, ""
+    if with_record and reader.header.record and (old := Record.from_json(reader.header.record)):
+        name = os.path.basename(target.path)
+        record = dataclasses.replace(old, name=name).to_json()
+    options = CheckpointOptions(
+        durable=settings.durable,
+        progress=settings.progress,
+        storage_options=settings.storage_options,
+    )
+    capture = Capture(sources, layout, reader.header.metadata, budget=settings.budget)
+    save(_Planned(capture), target.path, options, record)
 
 
 def check_destination(target: Location, overwrite: bool) -> None:

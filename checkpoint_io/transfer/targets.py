@@ -85,6 +85,16 @@ class Target(abc.ABC):
 
     parts: Sequence[tuple[Match, Box]]
 
+    def abort(self) -> bool:
+        """Leaves the target usable after a failed restore. Returns whether that has changed it."""
+        return False
+
+
+class ArrayTarget(Target):
+    """A target that makes a new array."""
+
+    array: Any
+
 
 class InPlace(Target):
     """A target that lends its own host memory, for one part."""
@@ -157,8 +167,10 @@ class Composite(Target):
         """Follows their filling."""
 
 
-class NewArray(InPlace):
+class NewArray(InPlace, ArrayTarget):
     """A NumPy array that is allocated once its size is known to be backed by the files."""
+
+    array: NDArray[Any]
 
     def __init__(self, match: Match, box: Box, present: Any = None) -> None:
         self.parts = [(match, box)]

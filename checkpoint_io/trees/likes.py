@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from checkpoint_io.api import frameworks
+from checkpoint_io.arrays import Array, Arrays, ArraysFor, Like, is_tensorflow
+from checkpoint_io.bundle.variants import Variant
 from checkpoint_io.errors import Fault, MismatchError
-from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.job import fill_new
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.transfer.targets import Match, NewArray
+from checkpoint_io.transfer.targets import ArrayTarget, Match, NewArray
 from checkpoint_io.trees import plain, random_keys
 from checkpoint_io.trees.tree import Tree
 from sharding_policies import TensorInfo, dtypes, limits
@@ -25,46 +23,41 @@ from sharding_policies import TensorInfo, dtypes, limits
 _NUMBER = re.compile(r"(?<![^/])[0-9]{1,20}(?![^/])")
 
 
-def load_tree(reader: BundleReader, like: Any, rules: RestoreRules | None) -> Any:
-    """A checkpoint's values in the structure of `like`, or with None, as a flat dict."""
-    matcher = Matcher(reader, rules)
-    if like is None:
-        arrays = {match.key: NewArray(match, match.box) for match in matcher.match_all()}
-        fill_new(reader, list(arrays.values()))
-        return {key: target.array for key, target in arrays.items()}
-    wanted = Like(like, reader, matcher)
-    matcher.finish()
-    targets = {key: wanted.target(key) for key in wanted.matches}
-    fill_new(reader, list(targets.values()))
-    values = {}
-    for key, target in targets.items():
-        with _naming(key):
-            values[key] = _as_leaf(wanted.tree.leaves[key], target.array)
-    return wanted.tree.rebuilt(values)
+class LikeTree:
+    """A `like` tree, and the match of each leaf that gets values. The matcher gets each misfit."""
 
-
-class Like:
-    """A tree, and the match of each leaf that gets values. The matcher hears of every misfit."""
-
-    def __init__(self, like: Any, reader: BundleReader, matcher: Matcher) -> None:
-        self._matcher = matcher
-        self.tree = Tree(like, self._is_tensor)
-        self._forms = {k: frameworks.stored_like(leaf) for k, leaf in self.tree.leaves.items()}
+    def __init__(self, like: Any, matcher: Matcher, arrays_for: ArraysFor) -> None:
+        self._matcher, self._arrays_for = matcher, arrays_for
+        self.tree = Tree(like, arrays_for, self._is_tensor)
+        leaves = self.tree.leaves
+        self._forms = {key: arrays_for(leaf).stored_like(leaf) for key, leaf in leaves.items()}
         found = {key: self._match(key, form) for key, form in self._forms.items()}
         self.matches = {key: match for key, match in found.items() if match}
-        for key, problem in random_keys.misfits(reader, self.matches, self.tree.leaves).items():
+        problems = random_keys.mismatches(matcher.reader, self.matches, leaves, arrays_for)
+        for key, problem in problems.items():
             matcher.misfit(key, problem)
             del self.matches[key]
         self._refuse_short_sequences()
         self._refuse_fewer_layers()
         self._explain_stacks()
 
-    def target(self, key: str) -> Any:
+    def target(self, key: str) -> ArrayTarget:
         """The target whose `array` gets the values of a leaf."""
         match, form = self.matches[key], self._forms[key]
         if _is_loose(form):
             return NewArray(match, match.box, form)
-        return frameworks.target(match, form)
+        return self._arrays_for(form).target(match, form)
+
+    def rebuilt(self, arrays: Mapping[str, Array]) -> Any:
+        """The tree around the restored arrays, each as the kind of value that its leaf is."""
+        values = {}
+        for key, array in arrays.items():
+            try:
+                values[key] = _as_leaf(self.tree.leaves[key], array, self._arrays_for)
+            except ValueError as error:
+                message = f"{key} does not fit the type that it is restored into: {error}."
+                raise MismatchError(message, Fault.DTYPE) from None
+        return self.tree.rebuilt(values)
 
     @functools.cached_property
     def _folders(self) -> set[str]:
@@ -84,7 +77,7 @@ class Like:
             return (
                 key not in self._folders and isinstance(value, list) and plain.is_one_tensor(value)
             )
-        return frameworks.is_description(value) and (is_stored or key not in self._folders)
+        return is_description(value) and (is_stored or key not in self._folders)
 
     def _match(self, key: str, form: Any) -> Match | None:
         stored, loose = self._matcher.available.get(key), _is_loose(form)
@@ -93,13 +86,13 @@ class Like:
                 return self._matcher.match(key)
             form = _sample(form)
         is_int = isinstance(form, int) and not isinstance(form, bool)
-        dtype, shape = frameworks.describe(key, 0 if is_int else form)
-        if stored and frameworks.holds_variants(form) and stored.dtype.name == "variant":
+        dtype, shape = describe(key, 0 if is_int else form)
+        if stored and _holds_variants(form) and stored.dtype.name == "variant":
             dtype = stored.dtype
         if stored and loose:
             kinds = {plain.kind_of(dtype), *["string"] * is_int}
             dtype = stored.dtype if plain.kind_of(stored.dtype) in kinds else dtype
-        has_values = hasattr(form, "__array__") or frameworks.is_tensorflow(form)
+        has_values = hasattr(form, "__array__") or is_tensorflow(form)
         return self._matcher.match(key, dtype, shape, has_values=has_values and not loose)
 
     def _refuse_short_sequences(self) -> None:
@@ -142,6 +135,33 @@ class Like:
         return [key for key in self._matcher.available if key not in self.tree.leaves]
 
 
+def is_description(value: object) -> bool:
+    """Whether a value has a shape and a dtype, and is not one of JAX's containers of arrays."""
+    if isinstance(value, Mapping) or not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        return False
+    jax = sys.modules.get("jax")
+    return jax is None or isinstance(value, tuple) or jax.tree_util.all_leaves([value])
+
+
+def describe(key: str, value: Like) -> tuple[dtypes.DType, Sequence[int | None]]:
+    """The dtype and shape of anything that has them, or of a Python scalar."""
+    if isinstance(value, plain.SCALARS):
+        value = np.asarray(value)
+    try:
+        return dtypes.lookup(value.dtype), tuple(value.shape)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TypeError(f"{key!r} needs a shape and a dtype: {error}.") from None
+
+
+def _holds_variants(value: Like) -> bool:
+    """Variants load as object arrays, as strings do, so only the elements tell them apart."""
+    return (
+        isinstance(value, np.ndarray)
+        and value.dtype == object
+        and all(isinstance(element, Variant) for element in value.flat)
+    )
+
+
 def _numbers(keys: Iterable[str]) -> Iterator[tuple[str, str, int, str]]:
     """For each part of a key that is a number: the key, what is before, the number, the rest."""
     for key in keys:
@@ -174,7 +194,7 @@ def _sample(sequence: Any) -> TensorInfo | None:
             kinds[element.dtype] = element
         else:
             return None
-    found = [frameworks.describe("", element)[0] for element in kinds.values()]
+    found = [describe("", element)[0] for element in kinds.values()]
     order = ["bool", "int", "float", "complex", "string"]
     widest = max(
         found, key=lambda d: order.index(plain.kind_of(d)), default=dtypes.lookup("float64")
@@ -182,29 +202,31 @@ def _sample(sequence: Any) -> TensorInfo | None:
     return TensorInfo("", widest.name, shape, nbytes=0)
 
 
-def _as_leaf(like: Any, array: Any) -> Any:
+def _as_leaf(like: Like, array: Array, arrays_for: ArraysFor) -> Any:
     if plain.is_sequence(like):
         if not like:
             texts = array.dtype == object
             return plain.resembling(like, (_decoded(array) if texts else array).tolist())
-        return plain.mapped(_as_element, like, array)
+        return plain.mapped(
+            lambda one, value: _as_element(one, value, arrays_for(one)), like, array
+        )
     if _is_loose(like) or isinstance(like, np.generic):
-        return _as_scalar(like, array)
-    return frameworks.typed_like(array, like)
+        return _as_scalar(like, array, arrays_for(like))
+    return arrays_for(like).typed_like(array, like)
 
 
 def _decoded(array: Any) -> Any:
     return np.frompyfunc(bytes.decode, 1, 1)(array)
 
 
-def _as_element(like: Any, array: Any) -> Any:
+def _as_element(like: Like, array: Array, arrays: Arrays) -> Any:
     """A list may mix integers and floats, so a float can come to stand where an integer did."""
     if isinstance(like, int) and type(like)(value := array.item()) != value:
         return value
-    return _as_scalar(like, array)
+    return _as_scalar(like, array, arrays)
 
 
-def _as_scalar(like: Any, array: Any) -> Any:
+def _as_scalar(like: Like, array: Array, arrays: Arrays) -> Any:
     value = array.item()
     if isinstance(like, str | bytes):
         value = value.decode() if isinstance(like, str) else value
@@ -221,16 +243,7 @@ def _as_scalar(like: Any, array: Any) -> Any:
             raise ValueError(f"{like.dtype} cannot hold {value}")
         if isinstance(like, np.generic):
             return narrowed[()]
-        return frameworks.typed_like(frameworks.placed_like(narrowed, like), like)
+        return arrays.typed_like(arrays.placed_like(narrowed, like), like)
     if type(like) in plain.SCALARS or isinstance(like, enum.Enum | np.generic):
         return type(like)(value)
     return value
-
-
-@contextlib.contextmanager
-def _naming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        message = f"{key} does not fit the type that it is restored into: {error}."
-        raise MismatchError(message, Fault.DTYPE) from None

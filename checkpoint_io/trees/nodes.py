@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import optree
 
-from checkpoint_io.api.frameworks import is_jax, is_tensorflow
+from checkpoint_io.arrays import is_jax, is_tensorflow
 
 
 class Node(NamedTuple):

@@ -1,84 +1,73 @@
-"""Turns a tree into this process's part of a save."""
+"""A tree of arrays as a state."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from typing import Any
 
-from checkpoint_io.api import frameworks
-from checkpoint_io.bundle.entries import NO_LABEL, Label
-from checkpoint_io.cluster.team import Team
-from checkpoint_io.manager.manager import Teams
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.job import SaveJob
-from checkpoint_io.storage import Location, PathLike, locate
-from checkpoint_io.trees import random_keys
-from sharding_policies import ShardingPolicy
-from sharding_policies.validation import lay_out
+from checkpoint_io.arrays import ArraysFor
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.restore.job import Restorable
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.save.state import Capture, CaptureContext, NamedArrays, Savable, Teams
+from checkpoint_io.transfer.targets import ArrayTarget, NewArray, Target
+from checkpoint_io.trees import plain, random_keys
+from checkpoint_io.trees.likes import LikeTree
+from checkpoint_io.trees.tree import Tree
 
 
-def in_cluster() -> bool:
-    """Whether this process has joined others through `jax.distributed`."""
-    return bool((jax := sys.modules.get("jax")) and jax.distributed.is_initialized())
+class TreeState(Savable, Restorable):
+    """A tree to save, or a tree that says what to restore. With None, every tensor is restored.
 
+    Attributes:
+        restored: After a restore, a new tree with the values; with None, a flat dict.
+    """
 
-def teams_of(leaves: Iterable[Any], timeout: float) -> Teams:
-    """All of JAX's processes if any leaf spans several, and else this process alone."""
-    if in_cluster():
-        from checkpoint_io.jax import cluster
+    is_live = False
 
-        if cluster.are_shared(leaves):
-            return functools.partial(cluster.new_team, timeout)
-    return Team.alone
+    def __init__(self, tree: Any, arrays_for: ArraysFor) -> None:
+        self._tree, self._arrays_for = tree, arrays_for
+        self._leaves: dict[str, Any] | None = None
+        self.restored: Any = None
 
+    def _flattened(self) -> dict[str, Any]:
+        if self._leaves is None:
+            leaves = Tree(self._tree, self._arrays_for).leaves
+            self._leaves = {key: plain.storable(leaf) for key, leaf in leaves.items()}
+        return self._leaves
 
-@dataclasses.dataclass(frozen=True)
-class TreeSaver:
-    """How trees are saved."""
+    def teams(self, timeout: float) -> Teams:
+        leaves = {} if self._tree is None else self._flattened()
+        return NamedArrays(leaves, self._arrays_for).teams(timeout)
 
-    policy: ShardingPolicy
-    settings: Settings
-    timeout: float
-    in_background: bool
-    incremental: bool = False
-    base: Location | None = None
+    def capture(self, context: CaptureContext) -> Capture:
+        leaves = self._flattened()
+        self._tree = self._leaves = None  # So that each array is freed once it is written.
+        capture = NamedArrays(leaves, self._arrays_for).capture(context)
+        return dataclasses.replace(capture, metadata=random_keys.metadata(leaves, self._arrays_for))
 
-    def job(
-        self, prefix: PathLike, leaves: Mapping[str, Any], labels: Mapping[str, Label] | None = None
-    ) -> SaveJob:
-        """Takes the present values of a tree's leaves, and plans their files.
+    def targets(
+        self, matcher: Matcher, options: CheckpointOptions, dry_run: bool
+    ) -> Sequence[Target]:
+        self._matcher = matcher
+        self._targets: dict[str, ArrayTarget] = {}
+        self._like = None if self._tree is None else LikeTree(self._tree, matcher, self._arrays_for)
+        if self._like is None:
+            for match in filter(None, map(matcher.match, matcher.available)):
+                self._targets[match.key] = NewArray(match, match.box)
+        elif not dry_run:
+            matcher.finish()  # A target may refuse its match too, and would hide the other faults.
+            self._targets = {key: self._like.target(key) for key in self._like.matches}
+        return list(self._targets.values())
 
-        `labels` give the policy other names than the keys.
-        """
-        team, compatible = teams_of(leaves.values(), self.timeout)(), self.policy.stock_compatible
-        with team.telling():
-            location, fingerprint = locate(prefix, self.settings.storage_options), ""
-            if team.size == 1:
-                sources = frameworks.sources(leaves, compatible, self.in_background)
-            else:
-                from checkpoint_io.jax import cluster
+    def report(self) -> RestoreReport:
+        return self._matcher.report()
 
-                shared = {key: v for key, v in leaves.items() if cluster.spans_processes(v)}
-                own = {key: value for key, value in leaves.items() if key not in shared}
-                rest = frameworks.sources(own, compatible, self.in_background and team.leads)
-                sources, fingerprint = cluster.take_share(
-                    team, shared, rest, compatible, self.in_background
-                )
-            if labels:
-                for source in sources:
-                    source.info = labels.get(source.info.key, NO_LABEL).on(source.info)
-            return SaveJob(
-                location,
-                lay_out(self.policy, [source.info for source in sources]),
-                sources,
-                self.settings,
-                team,
-                fingerprint,
-                metadata=random_keys.metadata(leaves),
-                incremental=self.incremental,
-                base=self.base,
-                in_background=self.in_background,
-            )
+    def finish(self) -> None:
+        arrays = {key: target.array for key, target in self._targets.items()}
+        self.restored = arrays if self._like is None else self._like.rebuilt(arrays)
+
+    def abandon(self) -> None:
+        self._targets = {}  # They hold arrays, and a manager goes on to an older checkpoint.

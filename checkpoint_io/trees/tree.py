@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from checkpoint_io.api import frameworks
+from checkpoint_io.arrays import ArraysFor
 from checkpoint_io.trees import nodes, plain
 
 # Whether a container, given with its key, is to be taken as one tensor.
@@ -33,11 +33,11 @@ class Tree:
         variables: The keys of the leaves that are in nnx variables.
     """
 
-    def __init__(self, root: Any, is_tensor: IsTensor = _is_plain) -> None:
+    def __init__(self, root: Any, arrays_for: ArraysFor, is_tensor: IsTensor = _is_plain) -> None:
         self.leaves: dict[str, Any] = {}
         self.lengths: dict[str, int] = {}
         self.variables: set[str] = set()
-        self._is_tensor = is_tensor
+        self._arrays_for, self._is_tensor = arrays_for, is_tensor
         node = None if root is None else nodes.split(root)
         if node is None or node.names is None:
             raise TypeError(
@@ -63,7 +63,7 @@ class Tree:
             return self._branch(node, key)
         if key in self.leaves:
             raise ValueError(f"Two arrays have the name {key!r} once their keys are joined.")
-        self.leaves[key] = frameworks.unwrapped(value)
+        self.leaves[key] = self._arrays_for(value).unwrapped(value)
         return key
 
     def rebuilt(self, values: Mapping[str, Any]) -> Any:
@@ -83,11 +83,6 @@ class Tree:
             return node.subset({name: child for name, child in pairs if child is not _ABSENT})
 
         return build(self._root, True)
-
-
-def flatten(tree: Any) -> dict[str, Any]:
-    """The leaves of a tree, by the keys that a save gives them."""
-    return Tree(tree).leaves
 
 
 def _joined(key: str | None, name: Any) -> str:

@@ -12,14 +12,14 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
+from checkpoint_io.api.checkpoint import Checkpoint
 from checkpoint_io.cli.doctor import checks as common
 from checkpoint_io.cli.doctor.checks import TIGHT_BUDGET, Check, Setting, require_same
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.restore.object_graph import VALUE
 from checkpoint_io.storage import scheme_of
 from checkpoint_io.storage.local.files import sync_file
-from checkpoint_io.tf.checkpoint import Checkpoint
 from checkpoint_io.tf.distribute import dtensors
-from checkpoint_io.tf.graph.object_graph import VALUE
-from checkpoint_io.tf.options import CheckpointOptions
 from checkpoint_io.tf.variables import devices
 from checkpoint_io.tf.variables.mesh_variable import MeshVariable
 from checkpoint_io.tf.variables.placement import place

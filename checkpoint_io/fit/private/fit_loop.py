@@ -5,13 +5,15 @@ from __future__ import annotations
 import abc
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, ClassVar
 
+from checkpoint_io.arrays import Array
 from checkpoint_io.fit.private import inputs
 from checkpoint_io.fit.progress import Input, Progress
 from checkpoint_io.keras.private.patching import replaced
+from checkpoint_io.keras.types import Variable
 
 
 class FitLoop(abc.ABC):
@@ -72,6 +74,14 @@ class FitLoop(abc.ABC):
         is_needed = self._iterator is not None and (progress.calls or self._keeps_iterator())
         return inputs.position_of(self._source()) if is_needed else None
 
+    def is_stepwise(self) -> bool:
+        """Whether callbacks are called for each step before the next one begins."""
+        return True
+
+    def variable_scope(self) -> contextlib.AbstractContextManager[object]:
+        """The context in which a new variable is made as the model's workers need it."""
+        return contextlib.nullcontext()
+
     def _source(self) -> Any:
         """The `tf.data` iterator behind the one last drawn from."""
         return self._iterator
@@ -89,6 +99,22 @@ class FitLoop(abc.ABC):
             return replacement(original, *args) if running else original(*args)
 
         state[name] = once
+
+    @abc.abstractmethod
+    def on_any_worker(self, flags: Sequence[bool]) -> Sequence[bool]:
+        """Whether each flag is set on any of the processes that train the model together."""
+
+    @abc.abstractmethod
+    def read(self, variables: Sequence[Variable]) -> list[Array]:
+        """The value of each variable, on its own device and without a copy."""
+
+    @abc.abstractmethod
+    def are_equal(self, earlier: Array, later: Array) -> bool:
+        """Whether two values of one shape from `read` are equal, NaN for NaN."""
+
+    @abc.abstractmethod
+    def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
+        """For each variable, a function for any thread that says what in it is not finite now."""
 
     @abc.abstractmethod
     def build(self) -> None:

@@ -5,21 +5,30 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
+from jax.experimental import multihost_utils
 from keras.src.trainers.data_adapters import data_adapter_utils
 
+from checkpoint_io.arrays import Array
+from checkpoint_io.fit.non_finite import WITH_INFINITY, odd_in_array
 from checkpoint_io.fit.private import inputs
 from checkpoint_io.fit.private.fit_loop import discard
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
 from checkpoint_io.fit.progress import Progress
+from checkpoint_io.jax.sources import on_host
 from checkpoint_io.keras.private.layers import all_layers, is_a
 from checkpoint_io.keras.private.patching import replaced
-from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.keras.private.variables import take_back, value_of
+from checkpoint_io.keras.types import Variable
+from sharding_policies import log
+
+_extremes = jax.jit(lambda array: jnp.stack([array.min(), array.max()]))
 
 
 class _Pass:
@@ -51,6 +60,29 @@ class Keras3OnJax(Keras3Loop):
 
     def build(self) -> None:
         """`fit` has made them all before any callback hears of it."""
+
+    def on_any_worker(self, flags: Sequence[bool]) -> Sequence[bool]:
+        if jax.process_count() == 1:
+            return flags
+        return list(multihost_utils.process_allgather(np.array(flags)).any(axis=0))
+
+    def read(self, variables: Sequence[Variable]) -> list[Array]:
+        return [value_of(variable) for variable in variables]
+
+    def are_equal(self, earlier: Array, later: Array) -> bool:
+        if earlier.is_deleted():
+            log.warning(
+                "As fit ended, another model ran on this one's weights. If a callback has changed "
+                "them too, the last checkpoint lacks that change.",
+                once=True,
+            )
+            return True
+        return earlier is later or bool(jnp.array_equal(earlier, later, equal_nan=True))
+
+    def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
+        return [
+            functools.partial(_odd_among, _telling_values(array)) for array in self.read(variables)
+        ]
 
     def _discard(self, iterator: Any, calls: int = 1) -> None:
         discard(iterator, calls * (1 if self._draws_calls else self._data.steps_per_execution))
@@ -138,3 +170,17 @@ class Keras3OnJax(Keras3Loop):
                     get_state = functools.partial(copied, model._get_jax_state)
                     stack.enter_context(replaced(model, "_get_jax_state", get_state))
             yield
+
+
+def _telling_values(array: Any) -> list[Any]:
+    """Arrays that have whatever is not finite in this one, and that outlast its donation."""
+    if array.dtype.name not in WITH_INFINITY or not array.size:
+        return []
+    if array.is_fully_addressable and all(map(on_host, array.devices())):
+        # While NumPy views a buffer, JAX copies it instead of taking it as a donation.
+        return [np.asarray(s.data) for s in array.addressable_shards if not s.replica_id]
+    return [_extremes(array)]
+
+
+def _odd_among(arrays: Sequence[Any]) -> set[str]:
+    return {kind for array in arrays for kind in odd_in_array(np.asarray(array).reshape(-1))}

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from checkpoint_io.arrays import Array
+from checkpoint_io.fit.non_finite import ABOVE, BELOW, NAN, WITH_INFINITY, odd_in_array
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
+from checkpoint_io.keras.types import Variable
+from checkpoint_io.tf.private import holdings, internals
+from checkpoint_io.tf.variables import tensors
 from sharding_policies import log
 
 _BLANK_LENGTH = 2  # Of an axis whose length is unknown. Some layers refuse a batch of one.
@@ -34,6 +42,46 @@ class TensorFlowLoop(FitLoop):
         except Exception as error:  # A real batch comes second, as it moves shuffles on.
             log.info("Building the model on a real batch, as zeros will not do: %s", error)
             self._step(next(iter(self._batches())))
+
+    def is_stepwise(self) -> bool:
+        return not internals.uses_coordinator(self.model.distribute_strategy)
+
+    def variable_scope(self) -> contextlib.AbstractContextManager[object]:
+        if tf.distribute.has_strategy():
+            return contextlib.nullcontext()
+        scope: contextlib.AbstractContextManager[object] = self.model.distribute_strategy.scope()
+        return scope
+
+    def on_any_worker(self, flags: Sequence[bool]) -> Sequence[bool]:
+        strategy = self.model.distribute_strategy
+        if not self.is_stepwise() or not internals.has_several_workers(strategy):
+            return flags
+        counts = strategy.run(tf.identity, args=(tf.constant(flags, tf.float32),))
+        return list(strategy.reduce("SUM", counts, axis=None).numpy() > 0)
+
+    def read(self, variables: Sequence[Variable]) -> list[Array]:
+        held = [holdings.of_trackable(each) or holdings.of_variable(each) for each in variables]
+        shared = iter(holdings.read_together([h for h in held if isinstance(h, holdings.Holding)]))
+        return [
+            next(shared)
+            if isinstance(holding, holdings.Holding)
+            else tf.convert_to_tensor(variable)
+            for variable, holding in zip(variables, held, strict=True)
+        ]
+
+    def are_equal(self, earlier: Array, later: Array) -> bool:
+        if _is_on_host(earlier) and _is_on_host(later):
+            first, second = (tensors.to_array(each).ctypes.data for each in (earlier, later))
+            if first == second:
+                return True
+        with tf.device(earlier.device):
+            equal = earlier == later
+            if earlier.dtype.is_floating:
+                equal |= tf.math.is_nan(earlier) & tf.math.is_nan(later)
+            return bool(tf.reduce_all(equal))
+
+    def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
+        return [functools.partial(_odd_values, tensor) for tensor in self.read(variables)]
 
     def _step(self, data: Any) -> None:
         self.model.distribute_strategy.run(self.model.train_step, args=(data,))
@@ -84,3 +132,21 @@ def _blank_batch(spec: Any, batch_size: int | None) -> Any:
         return tf.zeros(shape, leaf.dtype)
 
     return tf.nest.map_structure(lambda leaf: None if leaf is None else blank(leaf), spec)
+
+
+def _odd_values(tensor: Any) -> set[str]:
+    if tensor.dtype.name not in WITH_INFINITY:
+        return set()
+    if _is_on_host(tensor):
+        return odd_in_array(tensors.to_array(tensor).reshape(-1))
+    with tf.device(tensor.device):
+        if math.isfinite(tf.reduce_sum(tensor)):
+            return set()
+        tests = {NAN: tf.math.is_nan, ABOVE: lambda t: t == math.inf}
+        tests[BELOW] = lambda t: t == -math.inf
+        return {kind for kind, test in tests.items() if tf.reduce_any(test(tensor))}
+
+
+def _is_on_host(tensor: Any) -> bool:
+    """Whether NumPy can view a tensor."""
+    return tensors.on_host(tensor.backing_device, internals.local_task())

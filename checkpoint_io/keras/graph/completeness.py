@@ -15,6 +15,9 @@ from checkpoint_io.keras.graph.members import info_of, reach
 from checkpoint_io.keras.private.layers import is_keras_variable, path_of
 from checkpoint_io.keras.private.tracking import is_tf_variable
 from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.stored_graph import read_graph
 from sharding_policies import log
 from sharding_policies.errors import listing
 from sharding_policies.tensors import TensorInfo, with_details
@@ -45,11 +48,32 @@ def report_of(loader: Loader) -> RestoreReport:
     return loader.matcher.report({info.key: info.name for _, info in unpaired_in(loader)})
 
 
-def require_complete(loader: Loader, prefix: str, weights_of: str | None = None) -> None:
+def require_model(reader: BundleReader, rules: RestoreRules | None) -> None:
+    """Refuses a checkpoint that holds no `model`, unless a rename may make one."""
+    graph = read_graph(reader)
+    if graph is None:
+        raise MismatchError(f"{reader.prefix} has no object graph, so it is not a Keras model's.")
+    renames = rules is not None and rules.rename is not None
+    if not renames and "model" not in graphs.edges_of(graph)[0]:
+        raise MismatchError(f"{reader.prefix} was not saved from a Checkpoint(model=...).")
+
+
+def of_weights(report: RestoreReport) -> RestoreReport:
+    """A report in which only weights count as missing or unused."""
+
+    def is_weight(key: str) -> bool:
+        others = ("optimizer/", TRAINING_STATE, "save_counter/")
+        return not report.names.get(key, key).startswith(others) and not is_seed(key)
+
+    missing, unused = (tuple(filter(is_weight, keys)) for keys in (report.missing, report.unused))
+    return dataclasses.replace(report, missing=missing, unused=unused)
+
+
+def require_complete(loader: Loader, weights_only: bool) -> None:
     """Refuses a restore that leaves anything out which no rule names.
 
-    Seeds, and the slots of weights that only one side trains, may be left out. So may all but the
-    weights of the root's child `weights_of`, if that is given.
+    Seeds, and the slots of weights that only one side trains, may be left out. With `weights_only`,
+    so may all but the weights of the root's child `model`.
     """
     graph, matcher, unpaired = loader.graph, loader.matcher, unpaired_in(loader)
     slots = loader.keras.slots if loader.keras else None
@@ -61,11 +85,11 @@ def require_complete(loader: Loader, prefix: str, weights_of: str | None = None)
         and not is_seed(info.key)
         and not (slots and id(obj) in slots.fresh)
     ]
-    if weights_of is not None:
-        model = getattr(loader.objects[0], weights_of)
+    if weights_only:
+        model = loader.objects[0].model
         weights = {id(obj) for obj in reach(model)}
         asked = [(obj, info) for obj, info in asked if id(obj) in weights]
-        starts = [c.node_id for c in graph.nodes[0].children if c.local_name == weights_of]
+        starts = [c.node_id for c in graph.nodes[0].children if c.local_name == "model"]
         inside = {n for start in starts for n in graphs.reachable(graph, start, bool)}
         beside = set(range(len(graph.nodes))) - inside
         spare |= graphs.keys_of(graph, beside | loader.optimizer_nodes)
@@ -76,15 +100,13 @@ def require_complete(loader: Loader, prefix: str, weights_of: str | None = None)
         for key in report.unused
         if key in new_keys and new_keys[key] not in spare
         if not key.startswith(TRAINING_STATE) and not is_seed(key)
-        if weights_of is None
-        or KERAS_STATE not in key
-        or new_keys[key].startswith(f"{weights_of}/")
+        if not weights_only or KERAS_STATE not in key or new_keys[key].startswith("model/")
     )
     if not matcher.skips and (asked or unused or report.mismatched):
         missing = tuple(info.key for _, info in asked)
         raise MismatchError(
             [
-                f"The model is not the one in {prefix}, and nothing was restored.",
+                f"The model is not the one in {loader.reader.prefix}, and nothing was restored.",
                 *str(dataclasses.replace(report, missing=missing, unused=unused)).splitlines(),
                 "To load what does match, pass options with RestoreRules(skip_mismatch=True), or "
                 "name what to leave out with exclude=. A new run needs another folder.",

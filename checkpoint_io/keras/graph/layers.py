@@ -24,9 +24,9 @@ from checkpoint_io.keras.private.layers import (
     is_step,
     own_variables,
     routes_in,
+    wiring_of,
 )
 from checkpoint_io.keras.private.tracking import children_of, is_node_on_jax, is_trackable
-from checkpoint_io.keras.private.wiring import wiring_of
 from checkpoint_io.pairing import routes
 from checkpoint_io.pairing.alignment import AMBIGUOUS, Aligner, Member, pair_layers
 from sharding_policies.errors import listing

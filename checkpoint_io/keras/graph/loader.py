@@ -1,21 +1,23 @@
-"""What restoring an object graph is on every backend: gather all pairs, check them, then read."""
+"""The pairing of live objects with a stored object graph, as far as every backend shares it."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from checkpoint_io.formats.bundles import open_prefix
+from checkpoint_io.formats.by_keys import graph_by_keys
 from checkpoint_io.formats.keras_graph import leads_to_optimizer, optimizer_nodes, retired
-from checkpoint_io.formats.labels import stored_labels
-from checkpoint_io.keras.graph.by_keys import graph_by_keys
 from checkpoint_io.keras.graph.matching import KerasMatcher, follow_renames, is_keras_object
 from checkpoint_io.keras.graph.members import SavedLayers
-from checkpoint_io.keras.graph.present import Item, ObjectGraph
 from checkpoint_io.keras.private.layers import is_any_layer
 from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.restore.filling import fill_live
 from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.object_graph import Item, ObjectGraph
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.runtime import background
@@ -33,16 +35,31 @@ class Loader(abc.ABC):
     graph: Any
     objects: Mapping[int, Any]
 
-    def __init__(self, reader: BundleReader, options: CheckpointOptions) -> None:
-        self.reader = reader
+    def __init__(self, matcher: Matcher, options: CheckpointOptions) -> None:
+        self.matcher = matcher
         self._options = options
         self._aliases: Mapping[str, str] = {}
         self._gathering = True
         self._targets: list[Target] = []
-        self.matcher = Matcher(reader, options.rules)
         self._weights_only = False
         self._keras: Callable[[], KerasMatcher] | None = None
         self.keras: KerasMatcher | None = None
+
+    @property
+    def reader(self) -> BundleReader:
+        """The checkpoint."""
+        return self.matcher.reader
+
+    @abc.abstractmethod
+    def gather(self, checkpoint: Any, weights_only: bool) -> Any:
+        """Pairs a checkpoint's objects with nodes, and returns the status. No value changes.
+
+        `weights_only` leaves out optimizers.
+        """
+
+    @abc.abstractmethod
+    def withdraw(self) -> None:
+        """Cancels the deferred restores."""
 
     @abc.abstractmethod
     def present(self) -> ObjectGraph:
@@ -109,12 +126,31 @@ class Loader(abc.ABC):
         """Has more targets filled along with the next."""
         self._targets += targets
 
+    def take_targets(self) -> Sequence[Target]:
+        """The targets gathered so far. Those that are found later are restored at once."""
+        targets, self._targets, self._gathering = self._targets, [], False
+        return targets
+
+    def filling(self) -> contextlib.AbstractContextManager[object]:
+        """The context that targets are filled in."""
+        return contextlib.nullcontext()
+
+    def finish(self) -> None:
+        """Has layers derive their other state from the new values."""
+        if self.keras is not None:
+            self.keras.finish()
+
+    def _restore_deferred(self) -> None:
+        targets = self.take_targets()
+        self.matcher.finish()
+        with self.filling():
+            fill_live(self.reader, targets)
+        self.finish()
+
     def _refresh(self) -> None:
         """Like stock TensorFlow, a deferred restore reads what is at the prefix by then."""
         if not self._gathering and not self._targets:
             background.wait()
             if not self.reader.is_current():
-                self.reader = BundleReader(
-                    self.reader.location, self.reader.settings, stored_labels
-                )
-                self.matcher = Matcher(self.reader, self._options.rules)
+                reader = open_prefix(self.reader.prefix, self.reader.settings)
+                self.matcher = Matcher(reader, self._options.rules)

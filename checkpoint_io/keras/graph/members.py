@@ -14,7 +14,6 @@ from checkpoint_io.formats.keras_graph import (
     leads_to_optimizer,
     note_of,
 )
-from checkpoint_io.keras.graph.present import VALUE
 from checkpoint_io.keras.private.derived import (
     BOUNDARIES,
     EXTRAS,
@@ -31,6 +30,7 @@ from checkpoint_io.keras.private.layers import (
 )
 from checkpoint_io.keras.private.tracking import children_of, is_tf_variable
 from checkpoint_io.pairing.alignment import Member
+from checkpoint_io.restore.object_graph import VALUE
 from checkpoint_io.restore.reader import BundleReader
 from sharding_policies.tensors import TensorInfo
 

@@ -13,7 +13,6 @@ from typing import Any
 from checkpoint_io.bundle.entries import Label
 from checkpoint_io.formats.keras_graph import KERAS_STATE, add_note, is_seed
 from checkpoint_io.formats.labels import labels_of
-from checkpoint_io.keras.graph.present import Item, ObjectGraph
 from checkpoint_io.keras.private.derived import extras_of
 from checkpoint_io.keras.private.layers import (
     is_any_layer,
@@ -22,10 +21,11 @@ from checkpoint_io.keras.private.layers import (
     own_variables,
     path_of,
     routes_in,
+    wiring_of,
 )
 from checkpoint_io.keras.private.optimizers import has_listed_slots, owners_in, trained_by
-from checkpoint_io.keras.private.wiring import wiring_of
 from checkpoint_io.pairing import routes
+from checkpoint_io.restore.object_graph import Item, ObjectGraph
 
 
 def add_missed(

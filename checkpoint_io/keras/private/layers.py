@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+from checkpoint_io.pairing.wiring import inputs_first
+
 _LISTS = {
     "seed": "_seed_generators",
     "weight": "_trainable_variables",
@@ -46,6 +48,16 @@ def has_branches(model: Any) -> bool:
     """Whether a model is functional with layers side by side, whose order can shift."""
     depths = getattr(model, "_nodes_by_depth", None) or {}
     return any(len(nodes) > 1 for nodes in depths.values())
+
+
+def wiring_of(model: Any) -> list[str]:
+    """The names of a model's layers in the order of their connections, if it has branches."""
+    if not has_branches(model):
+        return []
+    makers = (tensor._keras_history for tensor in model.outputs)
+    ends = [layer._inbound_nodes[number] for layer, number, _ in makers]
+    calls = inputs_first(ends, lambda node: () if node.is_input else node.parent_nodes)
+    return [(node.operation if hasattr(node, "operation") else node.layer).name for node in calls]
 
 
 def own_variables(layer: Any) -> dict[str, Any]:

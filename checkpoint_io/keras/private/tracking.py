@@ -6,7 +6,6 @@ have them, so that a checkpoint is the same from either backend.
 
 from __future__ import annotations
 
-import abc
 import collections
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,12 +13,6 @@ from typing import Any
 
 from checkpoint_io.keras.private.derived import is_lookup
 from checkpoint_io.keras.private.layers import is_a, is_keras_variable, is_layer
-from checkpoint_io.pairing.report import RestoreReport
-from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import Location
-from sharding_policies import Plan, ShardingPolicy
 
 # Keras keeps these lists of a layer from TensorFlow.
 _UNTRACKED = {
@@ -35,16 +28,8 @@ ANY_CONTAINER = (Mapping, list, tuple, set, frozenset)
 _SCALARS = {type(None), bool, int, float, str}
 
 
-class Root(abc.ABC):
-    """A checkpoint object on JAX. Its attributes are its edges."""
-
-    @abc.abstractmethod
-    def dry_save(self, policy: ShardingPolicy, base: Location | None, settings: Settings) -> Plan:
-        """What `checkpoint_io.plan` returns for it."""
-
-    @abc.abstractmethod
-    def dry_restore(self, reader: BundleReader, rules: RestoreRules | None) -> RestoreReport:
-        """What `checkpoint_io.plan_restore` returns for it."""
+class Root:
+    """Marks a checkpoint object on JAX."""
 
 
 def is_trackable(obj: Any) -> bool:

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import Label, StoredTensor
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.keras.graph.members import info_of
+from checkpoint_io.keras.objects import Objects
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.layers import all_layers
 from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.restore.job import restore
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.transfer.targets import Match
@@ -54,7 +56,12 @@ class Pairs:
 
 
 def assign(
-    model: Any, reader: BundleReader, pairs: Pairs, rules: RestoreRules, in_place: bool
+    objects: Objects,
+    model: Any,
+    reader: BundleReader,
+    pairs: Pairs,
+    rules: RestoreRules,
+    in_place: bool,
 ) -> RestoreReport:
     """Restores the pairs that the rules select, or raises with nothing changed."""
     reader.attach_names()
@@ -90,7 +97,8 @@ def assign(
     keys = {id(variable): key for key, variable in pairs.variables.items() if key in matches}
     variables = {key: pairs.variables[key] for key in keys.values()}
     take_back(model)
-    backend_of(model).restore_variables(reader, variables, fitting, in_place)
+    options = CheckpointOptions(rules=fitting, in_place=in_place)
+    restore(objects.State(None, variables), reader, options)
     for layer, slots in pairs.handed:
         _hand_over(reader, layer, {s: matches[key] for s, key in slots.items() if key in matches})
     extras = [(layer, state) for layer, name, state in pairs.extras if rules._selects(states[name])]

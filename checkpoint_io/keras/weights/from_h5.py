@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from checkpoint_io.errors import CheckpointError, Fault, MismatchError
-from checkpoint_io.formats import keras_files, keras_names
+from checkpoint_io.errors import MismatchError
+from checkpoint_io.formats import keras_names
 from checkpoint_io.formats.keras_files import KerasReader
 from checkpoint_io.keras.graph.members import info_of
 from checkpoint_io.keras.private import derived
@@ -21,14 +21,12 @@ from checkpoint_io.keras.private.layers import (
     is_keras_variable,
     is_layer,
     own_weights,
+    wiring_of,
 )
-from checkpoint_io.keras.private.wiring import wiring_of
 from checkpoint_io.keras.weights import vocabularies
-from checkpoint_io.keras.weights.assigning import Pairs, assign
+from checkpoint_io.keras.weights.assigning import Pairs
 from checkpoint_io.keras.weights.members import member_of, pair_or_refuse
-from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.pairing.name_pairs import in_order, pair_equal, stem_of
-from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
 from sharding_policies import TensorInfo, log
 from sharding_policies.errors import listing
@@ -37,19 +35,6 @@ _IDF, _VOCABULARY = "idf_weights", "vocabulary.txt"
 _LOOKUP = re.compile(r"(string|integer)_lookup|text_vectorization|_lookup_layer")
 # tf_keras also saves its metrics' running totals.
 _METRICS = {"metrics", "_metrics", "compiled_metrics", "compiled_loss"}
-
-
-def load_keras_file(model: Any, path: str, options: CheckpointOptions) -> RestoreReport:
-    """Pairs layers as for a checkpoint, as far as the file tells them apart."""
-    with keras_files.open_file(path, settings_of(options)) as reader:
-        if reader.keras2_layers is not None:
-            raise CheckpointError(
-                f"{reader.prefix} has Keras 2's own format. "
-                "Load it with checkpoint_io.import_keras2_weights.",
-                Fault.BAD_PATH,
-            )
-        rules = options.rules or RestoreRules()
-        return assign(model, reader, pair_file(model, reader, rules), rules, options.in_place)
 
 
 def pair_file(model: Any, reader: KerasReader, rules: RestoreRules) -> Pairs:

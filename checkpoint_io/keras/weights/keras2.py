@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,21 +10,15 @@ import keras
 
 from checkpoint_io.bundle import graphs
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.formats import keras_files
 from checkpoint_io.formats.keras_graph import full_name, is_optimizer, key_of, note_of
-from checkpoint_io.keras.backends import backend_of
 from checkpoint_io.keras.private.layers import is_keras_variable, own_weights
-from checkpoint_io.keras.weights import from_h5, keras2_h5, keras2_lookups
-from checkpoint_io.keras.weights.assigning import Pairs, assign
+from checkpoint_io.keras.weights import keras2_lookups
+from checkpoint_io.keras.weights.assigning import Pairs
 from checkpoint_io.keras.weights.members import member_of, pair_listed
-from checkpoint_io.manager.finding import open_bundle
-from checkpoint_io.options import own_copy, settings_of
 from checkpoint_io.pairing.alignment import Member
-from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
-from checkpoint_io.storage import PathLike
 from sharding_policies.errors import listing
 
 _NUMBERED = re.compile(r"layer_with_weights-(\d+)")
@@ -37,52 +30,8 @@ _NOT_WEIGHTS = re.compile(
 _RENAMED = {"depthwise_kernel": "kernel"}
 
 
-def import_keras2_weights(
-    model: Any, path: PathLike, *, root: str | None = None, options: Any = None
-) -> RestoreReport:
-    """Loads weights that Keras 2 saved into a built Keras 3 model.
-
-    Layers are paired by the names that you gave them, then by their order among those with
-    weights. Inside them, weights are paired by attribute name.
-    Unless every weight on both sides finds a partner of its shape, nothing is changed.
-
-    Args:
-        model: The Keras 3 model.
-        path: A prefix from `save_weights` or `tf.train.Checkpoint`, its folder, a SavedModel's
-            folder, or an `.h5`, `.weights.h5` or `.keras` file.
-        root: The model's path in the checkpoint, such as "generator". It is needed only if the
-            checkpoint holds several.
-        options: `CheckpointOptions`, for the memory budget, storage, and rules other than
-            `rename` and `cast`.
-    """
-    if not isinstance(model, keras.Layer) or not model.built:
-        raise ValueError(
-            "Pass a Keras 3 model that is built: call it on a batch, or give it an Input."
-        )
-    own, text = own_copy(options), os.fsdecode(path)
-    given = own.rules or RestoreRules()
-    rules = RestoreRules(
-        include=given._include,
-        exclude=given._exclude,
-        cast=True,  # Keras 3 keeps a few counters in narrower types.
-        resize=given.resize,
-        skip_mismatch=given.skip_mismatch,
-    )
-    with backend_of(model).errors():
-        if not keras_files.is_keras_file(text):
-            reader = open_bundle(path, settings_of(own))
-            return assign(model, reader, _pair_checkpoint(model, reader, root), rules, own.in_place)
-        if root is not None:
-            raise ValueError(f"{text!r} holds one model, so it takes no root.")
-        with keras_files.open_file(text, settings_of(own)) as file:
-            if file.keras2_layers is None:
-                pairs = from_h5.pair_file(model, file, rules)
-            else:
-                pairs = keras2_h5.pair_file(model, file, file.keras2_layers, rules)
-            return assign(model, file, pairs, rules, own.in_place)
-
-
-def _pair_checkpoint(model: Any, reader: BundleReader, root: str | None) -> Pairs:
+def pair_checkpoint(model: Any, reader: BundleReader, root: str | None) -> Pairs:
+    """Finds the stored tensors for a model's weights, below the path `root` of the checkpoint."""
     graph = read_graph(reader)
     if graph is None:
         raise MismatchError(f"{reader.prefix} is name-based, so Keras 2 did not save it.")

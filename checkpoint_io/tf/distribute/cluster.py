@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from checkpoint_io.cluster import shares
 from checkpoint_io.cluster.service import KeyTakenError, NoValueError, ServiceBoard
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError
+from checkpoint_io.restore.object_graph import Item
+from checkpoint_io.save.state import Capture
 from checkpoint_io.tf.graph import capture
-from checkpoint_io.tf.graph.object_graph import Item
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.private.holdings import Holding
 from checkpoint_io.transfer.sources import Source
@@ -67,10 +69,8 @@ def new_team(timeout: float) -> Team:
     return Team(_CoordinationBoard(internals.cluster_tasks(), timeout), timeout)
 
 
-def take_share(
-    team: Team, items: Sequence[Item], policy: Any, extra: Sequence[Source]
-) -> tuple[capture.Snapshot, str]:
-    """Snapshots and plans this worker's part, and gives the fingerprint of what all must have.
+def take_share(team: Team, items: Sequence[Item], policy: Any, extra: Sequence[Source]) -> Capture:
+    """Captures this worker's part, with the fingerprint of what all must have.
 
     Mirrored variables are divided, each DTensor block goes to the first client that holds it, and
     the leader writes all else. Every worker reads all, since a read may be a collective op.
@@ -84,9 +84,9 @@ def take_share(
         list(capture.sources_of(group, stock_compatible)) for group in groups
     )
     own = [*shares.share_of(replicated, team.rank, team.size, stock_compatible), *blocks]
-    snapshot = capture.plan_sources([*own, *rest, *extra] if team.leads else own, policy)
+    taken = capture.capture_sources([*own, *rest, *extra] if team.leads else own, policy)
     common = [source.info for source in replicated]
     common += [
         TensorInfo(item.key, item.value.dtype, item.value.shape, nbytes=0) for item in groups[1]
     ]
-    return snapshot, shares.fingerprint(common)
+    return dataclasses.replace(taken, fingerprint=shares.fingerprint(common))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from checkpoint_io.bundle import entries
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.errors import CheckpointError, Fault
-from checkpoint_io.restore.job import Delegated
+from checkpoint_io.restore.filling import Delegated
 from checkpoint_io.restore.reader import BundleReader, Damage
 from checkpoint_io.runtime.parallel import run_jobs, within
 from checkpoint_io.runtime.settings import Settings

@@ -12,8 +12,10 @@ from tensorflow.experimental import dtensor
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.keras.graph import missed
+from checkpoint_io.restore.object_graph import Item, ObjectGraph
+from checkpoint_io.save.state import Capture
 from checkpoint_io.tf.distribute.dtensors import dtensor_sources
-from checkpoint_io.tf.graph.object_graph import Item, ObjectGraph, variable_items
+from checkpoint_io.tf.graph.object_graph import variable_items
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.private.holdings import Holding, read_together
 from checkpoint_io.tf.variables import tensors
@@ -25,14 +27,7 @@ from sharding_policies.slice_spec import format_spec
 from sharding_policies.tensors import TensorInfo, with_details
 from sharding_policies.tf.adapter import is_dtensor, task_of
 from sharding_policies.tf.stock_callback import CheckedCallback
-from sharding_policies.validation import Cut, Layout, lay_out
-
-
-class Snapshot(NamedTuple):
-    """Values as they were at one moment, and the files that they go into."""
-
-    layout: Layout
-    sources: Sequence[Source]
+from sharding_policies.validation import Cut, Layout
 
 
 def items_of(graph: ObjectGraph) -> list[Item]:
@@ -73,20 +68,20 @@ class _Taken(NamedTuple):
     device: str  # Of the original.
 
 
-def take_snapshot(items: Sequence[Item], policy: Any, extra: Sequence[Source] = ()) -> Snapshot:
-    """Reads every item and plans the files.
+def take_snapshot(items: Sequence[Item], policy: Any, extra: Sequence[Source] = ()) -> Capture:
+    """Reads every item, and has a stock callback plan the files.
 
     A read shares the variable's buffer, and the next update copies first, so this copies nothing.
     """
     if isinstance(policy, ShardingPolicy):
-        return plan_sources([*sources_of(items, policy.stock_compatible), *extra], policy)
+        return Capture([*sources_of(items, policy.stock_compatible), *extra])
     return _through_callback(items, CheckedCallback(policy), extra)
 
 
-def plan_sources(sources: Sequence[Source], policy: Any) -> Snapshot:
-    """Plans the files of values that have been read already."""
+def capture_sources(sources: Sequence[Source], policy: Any) -> Capture:
+    """Like `take_snapshot`, for values that have been read already."""
     if isinstance(policy, ShardingPolicy):
-        return Snapshot(lay_out(policy, [source.info for source in sources]), sources)
+        return Capture(sources)
     items = []
     for source in sources:  # A stock callback needs tensors, and so a copy of each.
         info = source.info
@@ -181,7 +176,7 @@ def _read(value: Any) -> tuple[Any, str]:
     return tensor, "" if tensor is None else tensor.device
 
 
-def _through_callback(items: Sequence[Item], callback: Any, extra: Sequence[Source]) -> Snapshot:
+def _through_callback(items: Sequence[Item], callback: Any, extra: Sequence[Source]) -> Capture:
     """Runs a stock callback, and saves the very tensors that it returns, as stock does."""
     by_task: dict[str, list[Any]] = {}
     local_task = internals.local_task()
@@ -205,7 +200,7 @@ def _through_callback(items: Sequence[Item], callback: Any, extra: Sequence[Sour
     for members in filter(None, [*shards, list(extra)]):
         cuts.append([Cut(len(sources) + i, source.info.box) for i, source in enumerate(members)])
         sources += members
-    return Snapshot(Layout(callback.description, [s.info for s in sources], cuts), sources)
+    return Capture(sources, Layout(callback.description, [s.info for s in sources], cuts))
 
 
 def _shardable(item: Item, tensor: Any, device: str) -> Any:

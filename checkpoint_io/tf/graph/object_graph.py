@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from checkpoint_io.keras.graph.present import VALUE, VALUE_SUFFIX, Item, ObjectGraph
+from checkpoint_io.restore.object_graph import VALUE, VALUE_SUFFIX, Item, ObjectGraph
 from checkpoint_io.tf.private import holdings, internals
-
-__all__ = ["VALUE", "Item", "ObjectGraph", "objects_of", "variable_items", "walk"]
 
 
 def walk(view: Any) -> ObjectGraph:
@@ -68,21 +66,17 @@ def variable_items(key: str, variable: Any) -> list[Item]:
 
 
 def _structure(view: Any) -> ObjectGraph:
-    root = view.root
-    graph = ObjectGraph([root], [""], internals.TrackableObjectGraph())
-    numbers, has_slots = {id(root): 0}, False
-    for number, obj in enumerate(graph.objects):  # The list grows as it is walked.
-        node = graph.proto.nodes.add()
-        if holdings.is_leaf_variable(obj) and number:
-            continue
+    has_slots = False
+
+    def children_of(obj: Any) -> Iterable[tuple[str, Any]]:
+        nonlocal has_slots
+        if holdings.is_leaf_variable(obj) and obj is not view.root:
+            return ()
         has_slots = has_slots or hasattr(obj, "get_slot_names")
-        parent = graph.paths[number] + "/" if number else ""
-        for name, child in view.list_children(obj):
-            if id(child) not in numbers:
-                numbers[id(child)] = len(graph.objects)
-                graph.objects.append(child)
-                graph.paths.append(parent + internals.escape_local_name(name))
-            node.children.add(node_id=numbers[id(child)], local_name=name)
+        children: Iterable[tuple[str, Any]] = view.list_children(obj)
+        return children
+
+    graph = ObjectGraph.walk(view.root, internals.TrackableObjectGraph(), children_of)
     if has_slots:
         _add_slots(graph)
     return graph

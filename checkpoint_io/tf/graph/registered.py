@@ -15,22 +15,25 @@ from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, explai
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_source import StoredSource
-from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.save.state import CaptureContext
 from checkpoint_io.storage import Location, locate, scheme_of
 from checkpoint_io.storage.base import Storage
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.transfer.sources import Source
-from sharding_policies import dtypes
+from sharding_policies import dtypes, log
 from sharding_policies.tensors import pinned, with_details
 
 Registered = Mapping[str, Mapping[str, Any]]
 
 
-def run_savers(
-    savers: Registered, location: Location, settings: Settings, cleanup: contextlib.ExitStack
-) -> list[Source]:
+def run_savers(savers: Registered, context: CaptureContext) -> list[Source]:
     """Has each saver write its bundles, and returns their tensors to go through the policy."""
+    location, settings, cleanup = context.location, context.settings, context.cleanup
+    if location is None:
+        for name in savers:
+            log.warning("The plan leaves out what the registered saver %s writes.", name)
+        return []
     sources: list[Source] = []
     start = location.path
     if savers and scheme_of(start):  # TensorFlow's ops have neither our clients nor credentials.

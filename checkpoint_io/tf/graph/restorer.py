@@ -6,66 +6,61 @@ finds is gathered first, then checked as a whole, and only then read.
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.keras.graph.completeness import warn_of_random_weights
 from checkpoint_io.keras.graph.loader import Loader
-from checkpoint_io.keras.graph.present import Item, ObjectGraph
-from checkpoint_io.pairing.report import RestoreReport
-from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.job import fill_new, naming_changes, restore, verifies_first
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.restore.filling import fill_new, verifies_first
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.object_graph import Item, ObjectGraph
 from checkpoint_io.tf.distribute.servers import servers_do_io
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import registered
 from checkpoint_io.tf.graph.claims import Claims
 from checkpoint_io.tf.graph.object_graph import variable_items, walk
 from checkpoint_io.tf.graph.status import LoadStatus
-from checkpoint_io.tf.options import CheckpointOptions
 from checkpoint_io.tf.private import internals
-from checkpoint_io.tf.private.checkpoints import coordinator_of
+from checkpoint_io.tf.private.checkpoints import graph_view
 from checkpoint_io.tf.private.positions import Coordinator, Position, keras_claims
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.targets import scratch_holding, stack_tiny, variable_target
-from checkpoint_io.transfer.targets import Request
-
-# Two restores that filled one buffer would leave a mixture, and each fail its checksums.
-_filling = threading.RLock()
+from checkpoint_io.transfer.targets import Request, Target
 
 
 class GraphLoader(Loader):
     """A restore into TensorFlow's objects."""
 
-    def __init__(
-        self, reader: BundleReader, options: CheckpointOptions, dry_run: bool = False
-    ) -> None:
-        super().__init__(reader, options)
+    def __init__(self, matcher: Matcher, options: CheckpointOptions, dry_run: bool) -> None:
+        super().__init__(matcher, options)
+        self._coordinator: Coordinator | None = None
         self.dry_run = dry_run
         self._savers: dict[str, dict[str, Any]] = {}
         self.has_rules = options.rules is not None
         self._settling = False
 
-    def gather(self, view: Any, weights_only: bool = False) -> LoadStatus:
-        """Matches objects to values and changes nothing, apart from making optimizer slots."""
-        self._view = view
-        self._open_graph(internals.TrackableObjectGraph, weights_only)
-        self._coordinator = coordinator = Coordinator(
-            self, self.graph, self.matcher.available, self.reader.prefix, view, self._options
-        )
-        self.objects = coordinator.object_by_proto_id
-        try:
-            self._match_objects(coordinator, view)
-        except BaseException:
-            coordinator.withdraw()
-            raise
-        finally:
-            coordinator.leaves = None  # Deferred restores may come from several threads at once.
+    def gather(self, checkpoint: Any, weights_only: bool) -> LoadStatus:
+        """Optimizer slots may be made meanwhile."""
+        self._view = view = graph_view(checkpoint)
+        with tf.device(None):
+            self._open_graph(internals.TrackableObjectGraph, weights_only)
+            self._coordinator = coordinator = Coordinator(
+                self, self.graph, self.matcher.available, self.reader.prefix, view, self._options
+            )
+            self.objects = coordinator.object_by_proto_id
+            try:
+                self._match_objects(coordinator, view)
+            finally:
+                coordinator.leaves = None  # Deferred restores may come from several threads.
         return LoadStatus(coordinator, None, view, self._options)
+
+    def withdraw(self) -> None:
+        if self._coordinator is not None:
+            self._coordinator.withdraw()
 
     def _match_objects(self, coordinator: Coordinator, view: Any) -> None:
         Position(coordinator, 0).restore(view.root)
@@ -92,25 +87,28 @@ class GraphLoader(Loader):
         self.restore(keras_claims(self, variables), (), {})
 
     def go_on(self) -> None:
-        if not self._coordinator.withdrawn:
+        if self._coordinator is not None and not self._coordinator.withdrawn:
             with tf.init_scope():
                 self.restore({}, (), {})
 
-    def load(self) -> None:
-        """Checks all that has been gathered, then reads it."""
-        targets, savers, self._targets, self._savers = self._targets, self._savers, [], {}
-        self._gathering = False
-        self.matcher.finish()
-        reader, verify = self.reader, verifies_first(self.reader)
-        outside = self._outside_graph() if savers else []
-        with registered.readable_prefix(reader, {request.key for request in outside}) as prefix:
-            with _filling, naming_changes() as changed:
-                if savers:
-                    (reader.read if verify else reader.check)(outside)
-                restore(reader, stack_tiny(targets), verify, changed)
+    def take_targets(self) -> Sequence[Target]:
+        return stack_tiny(super().take_targets())
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[None]:
+        """What registered savers read is checked before the targets change, and read after."""
+        savers, self._savers = self._savers, {}
+        reader, outside = self.reader, self._outside_graph() if savers else []
+        keys = {request.key for request in outside}
+        with tf.device(None), registered.readable_prefix(reader, keys) as prefix:
+            if savers:
+                (reader.read if verifies_first(reader) else reader.check)(outside)
+            yield
             registered.run_restorers(savers, prefix)
-        if self.keras is not None:
-            self.keras.finish()
+
+    def finish(self) -> None:
+        with tf.device(None):
+            super().finish()
 
     def _outside_graph(self) -> list[Request]:
         """What registered savers will read."""
@@ -136,7 +134,7 @@ class GraphLoader(Loader):
             finally:
                 self._settling = False
             if not self._gathering and (self._targets or self._savers or self.matcher.has_problems):
-                self.load()
+                self._restore_deferred()
 
     def _claim(
         self, saveables: Mapping[str, Any], python_states: Sequence[Any], savers: Mapping[str, Any]
@@ -171,43 +169,3 @@ class GraphLoader(Loader):
     def _claims(self) -> Claims:
         servers_read = servers_do_io(self.reader.location, self._options)
         return Claims(self.matcher, self._aliases, servers_read, self._options.in_place)
-
-
-def restore_graph(
-    view: Any,
-    reader: BundleReader,
-    options: CheckpointOptions,
-    weights_only: bool = False,
-    approve: Callable[[Loader], None] | None = None,
-) -> LoadStatus:
-    """Restores all objects that exist, and arranges for the others to be restored when made.
-
-    `weights_only` leaves out optimizers. `approve` sees the matches before anything changes.
-    """
-    loader = GraphLoader(reader, options)
-    with tf.device(None):
-        status = loader.gather(view, weights_only)
-        try:
-            if approve is not None:
-                status.expect_partial()
-                approve(loader)
-            loader.load()
-        except BaseException:
-            coordinator_of(status).withdraw()
-            raise
-    warn_of_random_weights(loader)
-    return status
-
-
-def restore_variables(
-    reader: BundleReader,
-    variables: Mapping[str, Any],
-    rules: RestoreRules | None,
-    in_place: bool = True,
-) -> RestoreReport:
-    """Restores each variable from the key that it is listed under."""
-    loader = GraphLoader(reader, CheckpointOptions(rules=rules, in_place=in_place))
-    loader.restore(variables, (), {})
-    with tf.device(None):
-        loader.load()
-    return loader.matcher.report()

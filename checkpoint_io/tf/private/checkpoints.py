@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -11,12 +10,11 @@ import tensorflow as tf
 from checkpoint_io.tf.private import internals
 
 
-def stock_class(checkpoint: Any) -> Any:
-    """The TensorFlow class that a checkpoint derives from."""
-    for kind in (tf.train.Checkpoint, tf.compat.v1.train.Checkpoint):
-        if isinstance(checkpoint, kind):
-            return kind
-    raise TypeError(f"Saving and restoring need a tf.train.Checkpoint, not {checkpoint!r}.")
+def stock_class(checkpoint: Any) -> type:
+    """Which of TensorFlow's two classes a checkpoint derives from."""
+    is_newer = isinstance(checkpoint, tf.train.Checkpoint)
+    cls: type = tf.train.Checkpoint if is_newer else tf.compat.v1.train.Checkpoint
+    return cls
 
 
 def graph_view(checkpoint: Any) -> Any:
@@ -24,9 +22,11 @@ def graph_view(checkpoint: Any) -> Any:
     return checkpoint._saver._graph_view
 
 
-def stock_write(checkpoint: Any, prefix: Any, options: Any) -> Any:
-    """Saves with TensorFlow's own ops."""
-    return stock_class(checkpoint)._write(checkpoint, prefix, options=options)
+def stock_write(checkpoint: Any, prefix: Any, options: Any) -> str:
+    """Saves with TensorFlow's own ops. Inside a `tf.function`, the result is a tensor."""
+    cls: Any = stock_class(checkpoint)
+    written: str = cls._write(checkpoint, prefix, options=options)
+    return written
 
 
 def stock_read(checkpoint: Any, prefix: str | None, options: Any) -> Any:
@@ -34,30 +34,15 @@ def stock_read(checkpoint: Any, prefix: str | None, options: Any) -> Any:
     return checkpoint._saver.restore(save_path=prefix, options=options)
 
 
-def twin(checkpoint: Any, base: type, **methods: Callable[..., Any]) -> Any:
-    """An object that shares a checkpoint's state, with `methods` in place of those of `base`.
-
-    What the checkpoint's own class overrides still comes first, and reaches them through `super`.
-    """
-    # TensorFlow's newer class reads this attribute, which the older lacks.
-    ours = type(base.__name__, (base,), {"_checkpoint_options": None, **methods})
-    if (kind := type(checkpoint)) is not base:
-        ours = types.new_class(kind.__name__, (kind, ours))
-    made: Any = object.__new__(ours)
-    object.__setattr__(made, "__dict__", vars(checkpoint))
-    return made
-
-
-def write_through(
-    checkpoint: Any, base: type, prefix: str, options: Any, write: Callable[[str, Any], str]
-) -> str:
-    """Calls `write` as the stock manager would call `_write`, which a subclass may override."""
-
-    def own(_: Any, file_prefix: str, options: Any = None) -> str:
-        return write(file_prefix, options)
-
-    saved: str = twin(checkpoint, base, _write=own)._write(prefix, options=options)
-    return saved
+def count_save_in_session(checkpoint: Any) -> int:
+    """Adds one to `save_counter` in graph mode, with the op that TensorFlow's `save` would use."""
+    session = tf.compat.v1.get_default_session()
+    if checkpoint._save_assign_op is None:
+        counter = checkpoint.save_counter
+        if not session.run(counter.is_initialized()):
+            session.run(counter.initializer)
+        vars(checkpoint)["_save_assign_op"] = counter.assign_add(1)
+    return int(session.run(checkpoint._save_assign_op))
 
 
 def coordinator_of(status: Any) -> Any:

@@ -20,7 +20,6 @@ try:
     from tensorflow.python.checkpoint.checkpoint import (
         _CheckpointRestoreCoordinator as RestoreCoordinator,
     )
-    from tensorflow.python.checkpoint.checkpoint import _execute_callbacks as execute_callbacks
     from tensorflow.python.checkpoint.checkpoint_context import in_preemption_save_context
     from tensorflow.python.checkpoint.restore import CheckpointPosition
     from tensorflow.python.checkpoint.save_util import (
@@ -65,7 +64,6 @@ try:
         get_restore_function,
         get_save_function,
     )
-    from tensorflow.python.trackable.trackable_utils import escape_local_name
     from tensorflow.python.training.saving.saveable_object import SaveSpec
     from tensorflow.python.training.saving.saveable_object_util import (
         ResourceVariableSaveable,
@@ -89,8 +87,8 @@ try:
 except (ImportError, AttributeError) as _error:
     raise ImportError(
         f"TensorFlow {tf.__version__} lacks a private hook that checkpoint_io.Checkpoint needs "
-        f"({_error}). Install TensorFlow 2.17 to 2.22, or upgrade Shardwright. The policies, the "
-        "array functions and the command line still work."
+        f"({_error}). Install TensorFlow 2.17 to 2.22, or upgrade Shardwright. The policies, NumPy "
+        "and JAX arrays and the command line still work."
     ) from None
 
 Trackable = tf.__internal__.tracking.Trackable

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.keras.private.layers import is_uninitialized, when_initialized
-from checkpoint_io.tf.graph.object_graph import VALUE
+from checkpoint_io.restore.object_graph import VALUE
 from checkpoint_io.tf.private import holdings, internals
 
 # On a variable: the last restore that met it, and the last that did not leave it out.

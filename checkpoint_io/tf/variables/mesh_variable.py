@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from checkpoint_io.tf.graph.object_graph import VALUE
+from checkpoint_io.restore.object_graph import VALUE
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.private.holdings import Holding
 from sharding_policies.geometry import Box

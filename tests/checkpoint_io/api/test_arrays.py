@@ -66,7 +66,7 @@ def test_nothing_at_all(prefix):
         ({"": 1}, "empty key"),
         ({"\0a": 1}, "zero byte"),
         ({1.5: 1}, "must be text"),
-        ({"a": {True: 1}}, "one in a is True"),
+        ({"a": {True: 1}}, "one in 'a' is True"),
         ({1: 1, "1": 2}, "Two arrays"),
         ({"a": [np.ones(2)], "a/0": 2}, "Two arrays"),
         ({"a/b": 1, "a": {"b": 2}}, "Two arrays"),

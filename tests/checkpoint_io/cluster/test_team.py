@@ -12,7 +12,7 @@ import sharding_policies as sp
 from checkpoint_io.cluster import shares
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.job import SaveJob, run_save
+from checkpoint_io.save.running import SaveJob, run_save
 from checkpoint_io.storage import locate
 from checkpoint_io.transfer.sources import array_source
 from sharding_policies.validation import lay_out

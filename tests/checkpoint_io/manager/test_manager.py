@@ -289,7 +289,7 @@ def test_every_class_of_checkpoint_gets_our_saver_and_loader(kind, tmp_path):
     options = cio.CheckpointOptions(rules=cio.RestoreRules(exclude="b"))
     cio.CheckpointManager(fresh, tmp_path, 1, options=options).restore_or_initialize()
     assert [int(v) for v in (fresh.a, fresh.b, fresh.save_counter)] == [1, 0, 1]
-    assert type(fresh) is kind
+    assert isinstance(fresh, kind)
 
 
 @pytest.mark.parametrize("name", ["inner/ckpt", pathlib.Path("ckpt"), "a.b [1]"])

@@ -121,7 +121,7 @@ def test_exit_waits_and_reports(prefix):
 
 
 def test_each_snapshot_is_let_go_once_written(prefix, monkeypatch):
-    copies, alive, real = [], [], cio.api.frameworks.array_source
+    copies, alive, real = [], [], cio.arrays.array_source
 
     def watching(*args):
         source = real(*args)
@@ -132,7 +132,7 @@ def test_each_snapshot_is_let_go_once_written(prefix, monkeypatch):
         gc.collect()
         alive.append(sum(ref() is not None for ref in copies))
 
-    monkeypatch.setattr(cio.api.frameworks, "array_source", watching)
+    monkeypatch.setattr(cio.arrays, "array_source", watching)
     monkeypatch.setattr(LocalStorage, "write_threads", 1)
     arrays = {key: np.ones(100) for key in "abc"}
     cio.save(

@@ -19,8 +19,8 @@ from checkpoint_io.bundle import checksums, index_reader, index_writer
 from checkpoint_io.cluster import shares
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.job import SaveJob, run_save
 from checkpoint_io.save.reuse import comparing
+from checkpoint_io.save.running import SaveJob, run_save
 from checkpoint_io.storage import locate
 from checkpoint_io.storage.objects import s3
 from checkpoint_io.transfer.sources import array_source

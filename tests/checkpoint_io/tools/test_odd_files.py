@@ -21,9 +21,9 @@ from checkpoint_io.manager import finding as paths
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.survey import Survey
+from checkpoint_io.options import settings_of
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage.local.store import LocalStorage
-from checkpoint_io.tf.options import settings_of
 from checkpoint_io.tools import converting, values
 
 TURNS = 300

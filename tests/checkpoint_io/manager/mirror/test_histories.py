@@ -275,7 +275,7 @@ def test_starting_afresh_takes_the_mirror_over(places):
     save(places.manager(1, keep_best=1), 5, 6, losses={5: 0.1, 6: 0.2})
     places.wipe()
     manager = places.manager(1, keep_best=1)
-    manager._core.start_afresh()
+    manager._manager.start_afresh()
     save(manager, 1, 2, losses={1: 0.8, 2: 0.9})
     assert [*places.in_mirror()] == [1, 2]
     assert manager.best_checkpoint == f"{places.local}/ckpt-1"

@@ -1,26 +1,23 @@
 """Kills, exits, forks, teams and memory. All but the teams run as real processes."""
 
 import concurrent.futures
-import functools
+import contextlib
 import itertools
 import json
 import sys
 import textwrap
 from unittest import mock
 
-import numpy as np
 import pytest
 
 import checkpoint_io as cio
-import sharding_policies as sp
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.mirror import copying
 from checkpoint_io.manager.retention import Retention
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.save.job import run_save
-from checkpoint_io.storage import locate
-from checkpoint_io.trees.state import TreeSaver
+from checkpoint_io.runtime import background
+from checkpoint_io.save.state import Capture, Savable
+from checkpoint_io.transfer.sources import array_source
 from tests.support.board import MemoryBoard
 from tests.support.files import on_disk
 from tests.support.processes import run_python
@@ -117,32 +114,31 @@ def test_a_copy_stays_within_the_memory_bound(places, moto_store):
     assert float(done.stdout) < 32 + 64
 
 
-class Worker:
+class Worker(Savable):
     """One of a team of threads, with a manager of its own. The leader writes for all."""
-
-    in_background, durable = False, True
 
     def __init__(self, rank, boards, places):
         self.rank, self.value, calls = rank, None, itertools.count()
-        self.teams = lambda: lambda: Team(boards(next(calls))[rank], 30)
-        place, rules = locate(places.local), Retention(1)
+        self.new_team = lambda: Team(boards(next(calls))[rank], 30)
+        self.options = cio.CheckpointOptions()
         self.manager = Manager(
-            place.storage, place.path, place.path, "ckpt", rules, mirror=places.mirror
+            str(places.local), "ckpt", Retention(1), self.options, mirror=places.mirror
         )
 
-    def capture(self, prefix):
-        saver = TreeSaver(sp.ShardByTaskPolicy(), Settings(), 30, False, False)
-        job = saver.job(prefix, {"w": np.array(self.value)})
-        return functools.partial(run_save, job) if self.rank == 0 else lambda record: None
+    def teams(self, timeout):
+        return self.new_team
 
-    def saved(self, prefix):
-        """Nothing follows."""
+    def capture(self, context):
+        return Capture([] if self.rank else [array_source("w", self.value, False)])
 
-    def restore(self, prefix):
+    def load(self, prefix):
         self.value = int(cio.load(prefix)["w"])
 
 
-def test_the_leader_copies_and_tells_the_others(places):
+def test_the_leader_copies_and_tells_the_others(places, monkeypatch):
+    # Threads stand for processes here, each of which has the background lane to itself.
+    monkeypatch.setattr(background._lane, "turn", contextlib.nullcontext())
+
     def on_all(action):
         with concurrent.futures.ThreadPoolExecutor(2) as pool:
             return [f.exception() or f.result() for f in [pool.submit(action, w) for w in team]]
@@ -153,8 +149,8 @@ def test_the_leader_copies_and_tells_the_others(places):
 
     def save(worker, step):
         worker.value = step
-        worker.manager.save(worker, step, step, {})
-        worker.manager.sync(worker.teams())
+        worker.manager.save(worker, worker.options, step, step, {})
+        worker.manager.sync(worker.new_team)
 
     team = start()
     with mock.patch.object(copying, "send", wraps=copying.send) as send:
@@ -163,7 +159,9 @@ def test_the_leader_copies_and_tells_the_others(places):
     assert send.call_count == 1
     places.wipe()
     team = start()
-    found = on_all(lambda w: (w.manager.restore(w), w.manager.checkpoints, w.value))
+    found = on_all(
+        lambda w: (w.manager.restore(w.load, w.new_team), w.manager.checkpoints, w.value)
+    )
     assert found == [(f"{places.mirror}/ckpt-1", [f"{places.mirror}/ckpt-1"], 1)] * 2
     with mock.patch.object(copying, "send", side_effect=OSError("no route")):
         assert ["no route" in str(e) for e in on_all(lambda w: save(w, 2))] == [True, True]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from checkpoint_io.bundle.entries import NO_LABEL, Label
@@ -33,3 +33,20 @@ class ObjectGraph:
     # For each registered saver, the objects that it saves, by path.
     registered: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     has_names: bool = False  # Whether any variable has a path for a name.
+
+    @classmethod
+    def walk(
+        cls, root: Any, proto: Any, children_of: Callable[[Any], Iterable[tuple[str, Any]]]
+    ) -> ObjectGraph:
+        """Numbers all that `root` reaches, and adds their nodes and edges to an empty `proto`."""
+        graph, numbers = cls([root], [""], proto), {id(root): 0}
+        for number, obj in enumerate(graph.objects):  # The list grows as it is walked.
+            node = proto.nodes.add()
+            for name, child in children_of(obj):
+                if id(child) not in numbers:
+                    numbers[id(child)] = len(graph.objects)
+                    graph.objects.append(child)
+                    step = name.replace(".", "..").replace("/", ".S")  # See `graphs.names_in`.
+                    graph.paths.append(f"{graph.paths[number]}/{step}" if number else step)
+                node.children.add(node_id=numbers[id(child)], local_name=name)
+        return graph

@@ -7,8 +7,8 @@ from typing import Any
 from checkpoint_io.bundle import graphs
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.formats.keras_graph import KERAS_STATE
-from checkpoint_io.keras.graph.present import VALUE, VALUE_SUFFIX, ObjectGraph
 from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.object_graph import VALUE, VALUE_SUFFIX, ObjectGraph
 from sharding_policies.errors import printable
 
 

@@ -9,23 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from checkpoint_io.keras.private.layers import has_branches
-
 _Call = TypeVar("_Call", bound=Hashable)
 
 
-def wiring_of(model: Any) -> list[str]:
-    """The names of a model's layers in that order, if it has branches."""
-    if not has_branches(model):
-        return []
-    makers = (tensor._keras_history for tensor in model.outputs)
-    ends = [layer._inbound_nodes[number] for layer, number, _ in makers]
-    calls = _inputs_first(ends, lambda node: () if node.is_input else node.parent_nodes)
-    return [(node.operation if hasattr(node, "operation") else node.layer).name for node in calls]
-
-
 def wiring_in(config: Mapping[str, Any]) -> list[str]:
-    """The same from the config of a functional model."""
+    """The names of a functional model's layers in that order, from its config."""
     layers = {layer.get("name"): layer for layer in config["layers"]}
     inbound = {name: layer.get("inbound_nodes", []) for name, layer in layers.items()}
     ends = list(_calls_in(config.get("output_layers"), layers))
@@ -36,7 +24,7 @@ def wiring_in(config: Mapping[str, Any]) -> list[str]:
         number = call[1] - (call[0] not in from_zero)
         return _calls_in(inbound[call[0]][number : number + 1], layers)
 
-    return [name for name, _ in _inputs_first(ends, sources)]
+    return [name for name, _ in inputs_first(ends, sources)]
 
 
 def _calls_in(part: Any, names: Container[str]) -> Iterator[tuple[str, int]]:
@@ -51,7 +39,7 @@ def _calls_in(part: Any, names: Container[str]) -> Iterator[tuple[str, int]]:
         yield from _calls_in(inner, names)
 
 
-def _inputs_first(
+def inputs_first(
     ends: Iterable[_Call], sources: Callable[[_Call], Iterable[_Call]]
 ) -> Iterator[_Call]:
     """Each call comes after its sources. A deep model would exhaust Python's stack in recursion."""

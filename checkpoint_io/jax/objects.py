@@ -1,0 +1,102 @@
+"""The adapter for Keras's objects on the JAX backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from checkpoint_io.arrays import Array
+from checkpoint_io.cluster.team import Team
+from checkpoint_io.jax.arrays import JAX_ARRAYS
+from checkpoint_io.jax.targets import JaxTarget
+from checkpoint_io.keras.objects import AnyCheckpoint, Objects, Status
+from checkpoint_io.keras.private.layers import is_keras_variable, is_uninitialized
+from checkpoint_io.keras.private.variables import let_go, value_of
+from checkpoint_io.keras.state import KerasState
+from checkpoint_io.keras.status import LoadStatus
+from checkpoint_io.keras.types import Variable
+from checkpoint_io.keras.walk import KerasRoot, walk
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.runtime.pages import libc
+from checkpoint_io.save.state import Teams
+from checkpoint_io.transfer.targets import Composite, Match, Target
+
+_SMALL_BYTES = 64 << 10  # Arrays up to this size are read together, and replaced afterwards.
+
+
+class _VariableTarget(Composite):
+    """Gives a variable a new array that is laid out as its present one is.
+
+    With `in_place`, the old array goes first, so that the two never take memory together. All
+    go at once only if the files have been verified, since a read that fails leaves them zeros.
+    """
+
+    def __init__(self, match: Match, variable: Variable, in_place: bool, is_verified: bool) -> None:
+        array = value_of(variable)
+        is_small = array.nbytes <= _SMALL_BYTES
+        self._variable, self._frees_first = variable, in_place and not is_small
+        self._place = array.sharding if array.committed else None
+        self._inner = JaxTarget(match, array)
+        self.parts = self._inner.parts
+        self.opens_alone = self._inner.opens_alone or not (is_small or (in_place and is_verified))
+        self._is_empty = False
+
+    def open(self) -> Sequence[Target]:
+        if self._frees_first:
+            self._is_empty = True
+            let_go(self._variable)
+            # glibc keeps what XLA's threads freed for those threads, so new arrays would add to it.
+            if trim := getattr(libc(), "malloc_trim", None):
+                trim(0)
+        return self._inner.open()
+
+    def close(self) -> None:
+        self._inner.close()
+        self._variable.assign(self._inner.array)
+        self._is_empty = False
+        del self._inner
+
+    def abort(self) -> bool:
+        """Gives zeros to a variable that has lost its array. This needs no other process."""
+        if self._is_empty:
+            del self._inner
+            variable = self._variable
+            variable.assign(jnp.zeros(variable.shape, variable.dtype, device=self._place))
+        return self._is_empty
+
+
+class _JaxState(KerasState):
+    arrays = JAX_ARRAYS
+
+    def _variable_target(
+        self, match: Match, variable: Variable, in_place: bool, is_verified: bool
+    ) -> Target:
+        return _VariableTarget(match, variable, in_place, is_verified)
+
+    def teams(self, timeout: float) -> Teams:
+        return super().teams(timeout) if jax.distributed.is_initialized() else Team.alone
+
+
+class JaxObjects(Objects):
+    """Serves Keras's layers, optimizers and variables, without TensorFlow."""
+
+    State = _JaxState
+    checkpoint_base = KerasRoot
+
+    def in_cluster(self) -> bool:
+        return bool(jax.distributed.is_initialized())
+
+    def empty_status(self, checkpoint: AnyCheckpoint, options: CheckpointOptions) -> Status:
+        return LoadStatus(None)
+
+    def number(self, checkpoint: AnyCheckpoint, value: Array) -> float:
+        if is_keras_variable(value):
+            if is_uninitialized(value):  # A running model holds it, and a walk takes it back.
+                walk(checkpoint)
+            value = value_of(value)
+        return super().number(checkpoint, value)
+
+
+JAX_OBJECTS = JaxObjects()

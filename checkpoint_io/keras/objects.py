@@ -1,0 +1,171 @@
+"""A checkpoint object as a state, and the adapter that each backend gives for such objects."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
+
+from checkpoint_io.arrays import Array
+from checkpoint_io.formats.bundles import open_prefix
+from checkpoint_io.keras.graph import completeness
+from checkpoint_io.keras.graph.loader import Loader
+from checkpoint_io.options import CheckpointOptions, settings_of
+from checkpoint_io.pairing.report import RestoreReport
+from checkpoint_io.restore.job import Restorable, restore
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.save.job import save
+from checkpoint_io.save.state import Savable
+from checkpoint_io.storage import PathLike
+from checkpoint_io.storage.base import Folders
+from checkpoint_io.transfer.targets import Target
+
+AnyCheckpoint: TypeAlias = Any  # A `Checkpoint`, or one of TensorFlow's own two classes.
+Status: TypeAlias = Any  # What a restore returns: TensorFlow's status, or one with its methods.
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass
+class ObjectState(Savable, Restorable):
+    """The objects that a checkpoint reaches, and values by key beside them.
+
+    Attributes:
+        checkpoint: The root of the objects. None for the values by key alone.
+        by_key: Variables, and for a save also arrays, that are outside the object graph.
+        complete: Whether a restore refuses to leave out anything that no rule names.
+        weights_only: Whether a restore takes only the weights of the checkpoint's `model`.
+        status: After a restore, its status.
+    """
+
+    checkpoint: AnyCheckpoint | None
+    by_key: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    complete: bool = False
+    weights_only: bool = False
+    status: Status = dataclasses.field(default=None, init=False)
+    loader: Loader | None = dataclasses.field(default=None, init=False)
+
+    @abc.abstractmethod
+    def _new_loader(self, matcher: Matcher, options: CheckpointOptions, dry_run: bool) -> Loader:
+        """The backend's loader, which lives on for the objects that are made later."""
+
+    @property
+    def _loader(self) -> Loader:
+        assert self.loader is not None, "The state has not been paired with a checkpoint."
+        return self.loader
+
+    def targets(
+        self, matcher: Matcher, options: CheckpointOptions, dry_run: bool
+    ) -> Sequence[Target]:
+        if self.weights_only:
+            completeness.require_model(matcher.reader, options.rules)
+        self.loader = loader = self._new_loader(matcher, options, dry_run)
+        if self.checkpoint is not None:
+            self.status = loader.gather(self.checkpoint, self.weights_only)
+        if self.by_key:
+            loader.claim(self.by_key)
+        if self.complete:
+            self.status.expect_partial()
+            completeness.require_complete(loader, self.weights_only)
+        return loader.take_targets()
+
+    def report(self) -> RestoreReport:
+        if self.checkpoint is None:
+            return self._loader.matcher.report()
+        report = completeness.report_of(self._loader)
+        return completeness.of_weights(report) if self.weights_only else report
+
+    def filling(self) -> contextlib.AbstractContextManager[object]:
+        return self._loader.filling()
+
+    def finish(self) -> None:
+        self._loader.finish()
+        completeness.warn_of_random_weights(self._loader)
+
+    def abandon(self) -> None:
+        if self.loader is not None:
+            self.loader.withdraw()
+
+
+class Objects(abc.ABC):
+    """The adapter for a backend's checkpoint objects.
+
+    Attributes:
+        State: The backend's state.
+        checkpoint_base: The class that a `Checkpoint` of this backend's objects derives from.
+        manager_base: The class that its `CheckpointManager` derives from.
+    """
+
+    State: ClassVar[type[ObjectState]]
+    checkpoint_base: ClassVar[Any]
+    manager_base: ClassVar[type] = object
+
+    @abc.abstractmethod
+    def in_cluster(self) -> bool:
+        """Whether this process is one of several that run the same program."""
+
+    @abc.abstractmethod
+    def empty_status(self, checkpoint: AnyCheckpoint, options: CheckpointOptions) -> Status:
+        """The status of a restore from the path None."""
+
+    def errors(self) -> contextlib.AbstractContextManager[object]:
+        """A context that raises our errors as the framework's users would catch them."""
+        return contextlib.nullcontext()
+
+    def reporting_damage(self) -> contextlib.AbstractContextManager[object]:
+        """A context that raises damage found by the framework's own ops as our error for it."""
+        return contextlib.nullcontext()
+
+    def stock_class(self, checkpoint: AnyCheckpoint) -> type:
+        """The framework's class that a checkpoint derives from."""
+        base: type = self.checkpoint_base
+        return base
+
+    def run_save(self, function: Callable[[], Result]) -> Result:
+        """Calls a function that saves, which may be in a signal handler."""
+        return function()
+
+    def why_stock_ops(self, prefix: str, options: CheckpointOptions) -> str:
+        """The circumstance that leaves a path to TensorFlow's own ops. Empty if there is none."""
+        return ""
+
+    def folders(self, directory: str) -> Folders | None:
+        """The file operations for a folder that only the framework can reach."""
+        return None
+
+    def save_options(self, options: CheckpointOptions) -> CheckpointOptions:
+        """The options, as the framework's present context changes them for a save."""
+        return options
+
+    def number(self, checkpoint: AnyCheckpoint, value: Array) -> float:
+        """A Python number, from a tensor, a variable or an array of one element."""
+        number: float = np.asarray(value.numpy() if hasattr(value, "numpy") else value).item()
+        return number
+
+    def count_save(self, checkpoint: AnyCheckpoint) -> int:
+        """Adds one to the checkpoint's `save_counter`, and returns it."""
+        checkpoint.save_counter.assign_add(1)
+        return int(self.number(checkpoint, checkpoint.save_counter))
+
+    def write(self, checkpoint: AnyCheckpoint, prefix: PathLike, options: CheckpointOptions) -> str:
+        """Saves a checkpoint's objects, and returns the prefix."""
+        save(self.State(checkpoint), prefix, self.save_options(options))
+        return os.fsdecode(prefix)
+
+    def read(
+        self, checkpoint: AnyCheckpoint, prefix: PathLike, options: CheckpointOptions
+    ) -> Status:
+        """Restores a checkpoint's objects."""
+        state = self.State(checkpoint)
+        restore(state, open_prefix(prefix, settings_of(options)), options)
+        return state.status
+
+    def restore(
+        self, checkpoint: AnyCheckpoint, path: PathLike | None, options: CheckpointOptions
+    ) -> Status:
+        """What `Checkpoint.restore` does. It goes through the checkpoint's own `read`."""
+        return checkpoint.read(path, options)

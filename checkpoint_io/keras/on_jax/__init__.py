@@ -1,1 +1,0 @@
-"""`Checkpoint` and its manager on Keras's JAX backend, without TensorFlow."""

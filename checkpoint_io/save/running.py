@@ -1,0 +1,180 @@
+"""The second half of a save: each worker writes its files, and the leader commits them all.
+
+A single process is a team of one, and its own leader.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Collection, Sequence
+
+from checkpoint_io.bundle.entries import Lineage, StoredTensor
+from checkpoint_io.bundle.index_writer import IndexWriter
+from checkpoint_io.cluster.team import Message, Team
+from checkpoint_io.errors import CheckpointError, Fault, explained
+from checkpoint_io.runtime.settings import Settings
+from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
+from checkpoint_io.save import checks, reports
+from checkpoint_io.save.reuse import borrowing
+from checkpoint_io.save.reuse.bases import open_base
+from checkpoint_io.save.reuse.increments import Increment, plan_increment
+from checkpoint_io.save.state import Delegate
+from checkpoint_io.save.writer import write_shards
+from checkpoint_io.storage import Location, damage_notes
+from checkpoint_io.storage.base import Staging
+from checkpoint_io.transfer.snapshots import hold_snapshot
+from checkpoint_io.transfer.sources import Source
+from sharding_policies import limits
+from sharding_policies.errors import listing
+from sharding_policies.validation import Layout
+
+_AGREEMENTS = {"name": "prefix", "policy": "policy", "tensors": "variables, dtypes or shapes"}
+
+
+@dataclasses.dataclass(frozen=True)
+class SaveJob:
+    """One worker's part of a save. Making one refuses what could not be stored or read back.
+
+    Making one for the background also takes the snapshot of what lies on accelerators.
+    """
+
+    location: Location
+    layout: Layout  # The policy's checked plan, for `sources`.
+    sources: Sequence[Source]
+    settings: Settings
+    team: Team = dataclasses.field(default_factory=Team.alone)
+    fingerprint: str = ""  # Of the tensors that all workers must have.
+    delegate: Delegate | None = None
+    metadata: str = ""  # For the header.
+    incremental: bool = False  # Whether to reuse the last checkpoint beside `location`.
+    base: Location | None = None  # The checkpoint to reuse otherwise.
+    remote: Collection[int] = ()  # The sources that the delegate writes, and which are not reused.
+    in_background: bool = False  # Whether the caller goes on, and may change the values meanwhile.
+    cleanup: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+
+    def __post_init__(self) -> None:
+        checks.check_storable(self.layout)
+        if self.in_background:
+            hold_snapshot(self.sources, self.settings)
+
+
+@shielded
+def run_save(job: SaveJob, record: str = "") -> None:
+    """Returns, on every worker, once the checkpoint is committed with a manager's `record`.
+
+    Otherwise it raises, and leaves the prefix as it was.
+    """
+    # The others hear of a failure before the files are cleared.
+    with (
+        job.cleanup,
+        contextlib.ExitStack() as closing,
+        job.team.telling(),
+        explained("save", job.location.path),
+    ):
+        hello: Message = {
+            "name": os.path.basename(job.location.path),
+            "policy": job.layout.policy,
+            "tensors": job.fingerprint,
+        }
+        work = Increment(job.layout.shards)
+        if job.incremental or job.base is not None:
+            note = damage_notes.read(job.location.storage, job.location.path)
+            base = open_base(job.location, job.base, job.incremental, note, job.settings)
+            work = plan_increment(job.layout, job.sources, base, job.team, job.remote)
+            hello |= {"plan": work.fingerprint.hex(), "note": note.hex()}
+        if job.team.leads and not work.file_count:
+            # Even a checkpoint of nothing has a data file, so that tools find one.
+            work = dataclasses.replace(work, written=[[]])
+        hello["files"] = work.file_count
+        if job.team.leads:
+            _lead(job, work, hello, record, closing)
+        else:
+            _follow(job, work, hello)
+
+
+def _lead(
+    job: SaveJob, work: Increment, hello: Message, record: str, closing: contextlib.ExitStack
+) -> None:
+    team, location = job.team, job.location
+    hellos = team.gather(hello)
+    for field, what in _AGREEMENTS.items():
+        pairs = zip(team.names, hellos, strict=True)
+        if others := [name for name, theirs in pairs if theirs[field] != hello[field]]:
+            raise CheckpointError(
+                f"The workers disagree on the plan: the {what} of {listing(others)} and of "
+                f"{team.names[0]} differ. Every worker must make the same call with the same path."
+            )
+    firsts = list(itertools.accumulate((h["files"] for h in hellos), initial=0))
+    if firsts[-1] > limits.MAX_SHARDS:
+        raise CheckpointError(
+            f"The workers plan {firsts[-1]:,} files; the limit is {limits.MAX_SHARDS:,}."
+        )
+    transaction = location.storage.begin(location.path, firsts[-1], job.settings.durable)
+    closing.callback(transaction.close)
+    team.send({"token": transaction.token, "firsts": firsts})
+    tensors, turns = _write(job, work, transaction, 0)
+    if team.size > 1:
+        written = team.gather(reports.encode(tensors, turns))
+        tensors = reports.merge(written)
+        turns = [turn for report in written for turn in report["turns"]]
+    index = IndexWriter(tensors, job.layout.policy, record, job.metadata, _lineage(hellos, turns))
+    stop_if_cancelled()
+    if not team.decide("commit"):
+        raise CheckpointError(
+            f"{team.names[0]} stalled until another worker gave up.", Fault.TIMEOUT
+        )
+    team.beat()
+    transaction.commit(index.encode)
+    team.send({"committed": True})
+
+
+def _lineage(hellos: Sequence[Message], turns: Sequence[int]) -> Lineage | None:
+    if not any("plan" in hello for hello in hellos):
+        return None
+    plans = tuple(bytes.fromhex(hello.get("plan", "")) for hello in hellos)
+    notes = {bytes.fromhex(hello["note"]) for hello in hellos if "note" in hello}
+    # If a note came while the workers looked, some may have reused the damage that it is about.
+    return Lineage(bytes(turns), plans, notes.pop() if len(notes) == 1 else damage_notes.UNKNOWN)
+
+
+def _follow(job: SaveJob, work: Increment, hello: Message) -> None:
+    team, location = job.team, job.location
+    team.send(hello)
+    start = team.receive()
+    try:
+        staging = location.storage.join(location.path, start["token"], job.settings.durable)
+    except FileNotFoundError:
+        raise CheckpointError(
+            f"{team.names[team.rank]} shares no folder with {team.names[0]} at "
+            f"{os.path.dirname(location.path)}, or that worker has given up. "
+            "Save to a file system or bucket that all workers see.",
+            Fault.BAD_PATH,
+        ) from None
+    try:
+        team.send(reports.encode(*_write(job, work, staging, start["firsts"][team.rank])))
+    except FileNotFoundError:
+        team.receive()  # The leader has given up and removed the files; this raises its reason.
+        raise
+    team.await_commit()
+
+
+def _write(
+    job: SaveJob, work: Increment, staging: Staging, first: int
+) -> tuple[list[StoredTensor], list[int]]:
+    """Makes this worker's files. Returns what they hold, and each one's turn for the lineage."""
+
+    def on_progress(done: int, total: int) -> None:
+        job.team.beat()
+        if job.settings.progress is not None:
+            job.settings.progress(done, total)
+
+    shards, pieces, turns = borrowing.borrow(work, job.sources, staging, first, job.team)
+    pieces += job.delegate(staging, shards) if job.delegate else []
+    settings = dataclasses.replace(job.settings, progress=on_progress)
+    pieces += write_shards(
+        job.location.storage, staging, shards, job.sources, settings, bool(work.fingerprint)
+    )
+    return reports.by_tensor(job.layout.tensors, pieces), turns
