@@ -59,7 +59,7 @@ class MeshPolicy(ShardingPolicy):
         @functools.cache
         def cuts_of(spec: PartitionSpec, shape: Sequence[int], held: Box) -> list[_Cut]:
             index, holders = blocks_of(spec, shape)
-            return [(holders[i], box) for i, box in index.meeting(held)]
+            return [(holders[i], box) for i, box in index.overlapping(held)]
 
         all_devices = tuple(range(len(self.mesh.devices)))
         files: dict[_Holders, list[Piece]] = {}

@@ -18,7 +18,7 @@ class DType:
     name: str
     code: int  # Its number in TensorFlow's DataType enum.
     itemsize: int  # Bytes on disk; 0 where elements differ in size.
-    stock_joins: bool  # Whether stock RestoreV2 can reassemble the type from slices.
+    stock_reassembles: bool  # Whether stock RestoreV2 can reassemble the type from slices.
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:

@@ -141,7 +141,7 @@ class BoxIndex:
                 itertools.accumulate((boxes[i].stop[axis] for i in self._order), max)
             )
 
-    def meeting(self, box: Box) -> list[tuple[int, Box]]:
+    def overlapping(self, box: Box) -> list[tuple[int, Box]]:
         """The position of each indexed box that overlaps `box`, with the overlap."""
         candidates: Iterable[int] = range(len(self._boxes))
         if len(self._boxes) > 1 and box.shape:

@@ -193,7 +193,7 @@ def why_whole(tensor: TensorInfo, stock_compatible: bool) -> str:
         return "it is a single element" if tensor.box.size else "it is empty"
     if len(tensor.shape) > limits.MAX_SLICED_RANK:
         return f"TensorFlow cannot slice above rank {limits.MAX_SLICED_RANK}"
-    if stock_compatible and not kind.stock_joins:
+    if stock_compatible and not kind.stock_reassembles:
         return f"stock TensorFlow cannot reassemble {kind.name} slices"
     if kind.name == "string" and tensor._string_ends is None:
         return "the lengths of its strings are not known"
@@ -204,7 +204,7 @@ def with_splittable(tensors: Iterable[TensorInfo], stock_compatible: bool) -> li
     """The tensors, with `splittable` adjusted to a policy's `stock_compatible` setting."""
     adjusted = []
     for tensor in tensors:
-        if not dtypes.BY_NAME[tensor.dtype].stock_joins:
+        if not dtypes.BY_NAME[tensor.dtype].stock_reassembles:
             splittable = not why_whole(tensor, stock_compatible)
             if splittable != tensor.splittable:
                 tensor = with_details(tensor, splittable=splittable)

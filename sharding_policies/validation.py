@@ -148,7 +148,7 @@ class PlanChecker:
             return [Cut(parts[0], piece.box)] if piece.box.size else []
         if piece.key not in self._indexes:
             self._indexes[piece.key] = BoxIndex([self._tensors[number].box for number in parts])
-        cuts = [Cut(parts[i], box) for i, box in self._indexes[piece.key].meeting(piece.box)]
+        cuts = [Cut(parts[i], box) for i, box in self._indexes[piece.key].overlapping(piece.box)]
         if sum(cut.box.size for cut in cuts) < piece.box.size:
             raise self._error(f"places {piece}, some of which another task holds")
         return cuts

@@ -132,7 +132,7 @@ class Checkpoint:
             CheckpointError: If that save has failed.
         """
         with frameworks.objects_of(self).errors():
-            background.wait(insist=True)
+            background.wait(raise_all=True)
 
 
 def count_save(checkpoint: AnyCheckpoint) -> int:

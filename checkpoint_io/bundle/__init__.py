@@ -1,1 +1,1 @@
-"""TensorFlow's tensor bundle format, as pure functions on bytes. See docs/format.md."""
+"""TensorFlow's tensor bundle format, as pure functions on bytes. See docs/guarantees.md."""

@@ -20,7 +20,7 @@ SIZE = 16
 # Up to this size, hashing takes less time than releasing the GIL.
 _SMALL_BYTES = 64 << 10
 
-Span = tuple[int, int]  # A start and a stop in a file.
+ByteRange = tuple[int, int]  # A start and a stop in a file.
 
 
 class Sums(NamedTuple):
@@ -39,7 +39,7 @@ def digest(data: Any) -> bytes:
     return state.digest()
 
 
-def blocks(start: int, stop: int) -> Iterator[Span]:
+def blocks(start: int, stop: int) -> Iterator[ByteRange]:
     """Cuts a range of a file at each block boundary."""
     while start < stop:
         end = min(start - start % BLOCK_BYTES + BLOCK_BYTES, stop)
@@ -47,7 +47,7 @@ def blocks(start: int, stop: int) -> Iterator[Span]:
         start = end
 
 
-def blocks_of(piece: StoredPiece) -> Iterator[Span]:
+def blocks_of(piece: StoredPiece) -> Iterator[ByteRange]:
     """The blocks of a piece."""
     return blocks(piece.offset, piece.offset + piece.size)
 
@@ -57,7 +57,7 @@ def block_count(piece: StoredPiece) -> int:
     return _block_number(piece, piece.offset + piece.size - 1) + 1 if piece.size else 0
 
 
-def block_at(piece: StoredPiece, offset: int) -> Span:
+def block_at(piece: StoredPiece, offset: int) -> ByteRange:
     """The block of a piece that holds an offset of the file."""
     start = offset - offset % BLOCK_BYTES
     return max(start, piece.offset), min(start + BLOCK_BYTES, piece.offset + piece.size)
@@ -81,14 +81,16 @@ def crcs_at(piece: StoredPiece, offset: int) -> tuple[int, int]:
     return before, struct.unpack_from("<I", stored, at)[0] if at < len(stored) else piece.crc
 
 
-def cut_blocks(piece: StoredPiece, span: Span) -> set[Span]:
+def cut_blocks(piece: StoredPiece, span: ByteRange) -> set[ByteRange]:
     """The end blocks of a range, where they cover only a part of the piece's blocks."""
     start, stop = span
     first, last = block_at(piece, start), block_at(piece, stop - 1)
     return {(start, min(first[1], stop)), (max(last[0], start), stop)} - {first, last}
 
 
-def excerpt(piece: StoredPiece, box: Box, span: Span, ends: Mapping[Span, Sums]) -> StoredPiece:
+def excerpt(
+    piece: StoredPiece, box: Box, span: ByteRange, ends: Mapping[ByteRange, Sums]
+) -> StoredPiece:
     """A range of a piece as a piece of its own. `ends` has the sums of its `cut_blocks`."""
     result = StoredPiece(box, piece.shard, span[0], span[1] - span[0], piece.crc)
     if result.size == piece.size:

@@ -20,7 +20,7 @@ _BATCH_ELEMENTS = 1 << 17
 _BATCH_BYTES = 1 << 20
 # Copies to or from a tensor use smaller batches. TensorFlow would copy a larger one on several
 # threads, whose heaps cannot reuse the old strings' memory, and a restore would cost a second copy.
-MOST_COPIED = 1 << 13
+MAX_COPIED = 1 << 13
 
 
 @dataclasses.dataclass(frozen=True)

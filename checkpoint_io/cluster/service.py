@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from checkpoint_io.cluster.team import Board
-from checkpoint_io.runtime.parallel import within
+from checkpoint_io.runtime.parallel import run_with_timeout
 
 
 class KeyTakenError(Exception):
@@ -41,7 +41,7 @@ class ServiceBoard(Board):
         self._number = next(self._calls)
 
     @abc.abstractmethod
-    def meaning(self, error: Exception) -> Exception | None:
+    def translate_error(self, error: Exception) -> Exception | None:
         """A service's error as `KeyTakenError`, `NoValueError` or `ConnectionError`; else None."""
 
     def put(self, key: str, value: str) -> bool:
@@ -66,10 +66,10 @@ class ServiceBoard(Board):
 
     def _request(self, seconds: float, call: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return within(seconds + self._timeout, lambda: call(*arguments))
+            return run_with_timeout(seconds + self._timeout, lambda: call(*arguments))
         except TimeoutError:
             raise ConnectionError(f"no answer in {self._timeout:g} s") from None
         except Exception as error:
-            if (translated := self.meaning(error)) is None:
+            if (translated := self.translate_error(error)) is None:
                 raise
             raise translated from None

@@ -85,7 +85,7 @@ class Team:
         self._board = board
         self._timeout = timeout
         self.rank, self.size, self.names = board.rank, len(board.names), board.names
-        self.leads = board.rank == 0
+        self.is_leader = board.rank == 0
         self._sent = 0
         self._read = [0] * self.size
         self._last_sent = time.monotonic()
@@ -107,20 +107,20 @@ class Team:
             self._sent += 1
             self._last_sent = time.monotonic()
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Sends a heartbeat, if nothing has been sent for a quarter of the timeout."""
         if time.monotonic() - self._last_sent > self._timeout / 4:
             self._post(_Envelope())
 
     @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
+    def sending_heartbeats(self) -> Iterator[None]:
         """Sends heartbeats during work that does not report its progress, such as a restore."""
         done = threading.Event()
 
         def send_heartbeats() -> None:
             with contextlib.suppress(_TeamError):  # The next exchange reports a lost leader.
                 while not done.wait(self._timeout / 8):
-                    self.beat()
+                    self.heartbeat()
 
         if self.size > 1:
             threading.Thread(target=send_heartbeats, name="shardwright-beat", daemon=True).start()
@@ -132,14 +132,14 @@ class Team:
     def receive(self, rank: int = 0) -> Message:
         """The next message from a worker. Raises if the worker has failed or is lost."""
         # Workers wait longer than the leader, so that the leader can report who is lost.
-        limit = self._timeout * (1 if self.leads else 1.5)
+        limit = self._timeout * (1 if self.is_leader else 1.5)
         deadline = time.monotonic() + limit
         while (left := deadline - time.monotonic()) > 0:
             stop_if_cancelled()
             key = f"{rank}/{self._read[rank]}"
             text = self._request(self._board.get, key, min(left, self._timeout / 8, 1))
-            if self.leads:
-                self.beat()
+            if self.is_leader:
+                self.heartbeat()
             if text is None:
                 continue
             self._read[rank] += 1
@@ -163,8 +163,8 @@ class Team:
 
     def exchange(self, own: Message) -> list[Message]:
         """Sends `own` to all workers, and returns every worker's message."""
-        with self.telling():
-            if not self.leads:
+        with self.reporting_failures():
+            if not self.is_leader:
                 self.send(own)
                 return list(self.receive()["all"])
             self.send({"all": (messages := self.gather(own))})
@@ -197,7 +197,7 @@ class Team:
         )
 
     @contextlib.contextmanager
-    def telling(self) -> Iterator[None]:
+    def reporting_failures(self) -> Iterator[None]:
         """Reports an exception in the block to the other workers, so that they need not wait."""
         try:
             yield

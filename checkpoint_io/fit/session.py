@@ -165,7 +165,7 @@ class Session(callbacks.BothKerases):
     def _wait_for_save(self) -> None:
         """Only for the folder's. The mirror may lag until `fit` ends."""
         with self._objects.errors():
-            background.wait(insist=True)
+            background.wait(raise_all=True)
 
     def _snapshot(self) -> snapshots.Snapshot:
         """The weights, for telling what the end of `fit` does to them."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.restore.reader import BundleReader
-from checkpoint_io.runtime.budget import LEAST_HELD
+from checkpoint_io.runtime.budget import MIN_HELD_BYTES
 from checkpoint_io.runtime.parallel import Scratch
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.transfer.targets import Match
@@ -30,7 +30,7 @@ def side_by_side(
         reader.check(match.requests(whole))
     buffers = {n: Scratch() for n, (r, m) in enumerate(tensors) if r.crosses(m.stored, [whole])}
     width = sum(tensors[n][1].dtype.itemsize for n in buffers)
-    band_size = max(budget, LEAST_HELD) // width if width else whole.size
+    band_size = max(budget, MIN_HELD_BYTES) // width if width else whole.size
 
     def read(number: int, box: Box, out: NDArray[Any]) -> NDArray[Any]:
         reader, match = tensors[number]

@@ -32,7 +32,7 @@ class _CoordinationBoard(ServiceBoard):
         self._set, self._get = client.key_value_set, client.blocking_key_value_get
         self._delete = client.key_value_delete
 
-    def meaning(self, error: Exception) -> Exception | None:
+    def translate_error(self, error: Exception) -> Exception | None:
         if not isinstance(error, jax.errors.JaxRuntimeError):
             return None
         line = str(error).partition("\n")[0]
@@ -87,7 +87,7 @@ def take_share(
                 groups[writers] += jax_sources(info.key, array, stock_compatible, snapshot)
         else:
             scattered[info.key] = array
-    own = list(rest) if team.leads else []
+    own = list(rest) if team.is_leader else []
     for group, blocks in groups.items():
         own += shares.share_of(blocks, group.index(team.rank), len(group), stock_compatible)
     return own + _gathered(team, scattered, fingerprint), fingerprint

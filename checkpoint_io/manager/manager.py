@@ -23,7 +23,7 @@ from checkpoint_io.save.job import prepare as prepare_save
 from checkpoint_io.save.job import run_write_callbacks
 from checkpoint_io.save.running import run_save
 from checkpoint_io.save.state import Savable, Teams
-from checkpoint_io.storage import Location, PathLike, damage_notes, locate, scheme_of, spelled
+from checkpoint_io.storage import Location, PathLike, as_given, damage_notes, locate, scheme_of
 from checkpoint_io.storage.base import Folders, Storage
 from sharding_policies import log
 
@@ -34,7 +34,7 @@ class Manager:
     `files` are the file operations for a folder that only a framework can reach.
 
     Attributes:
-        leads: Whether this process writes to the folder. Each save and restore finds out anew.
+        is_leader: Whether this process writes to the folder. Each save and restore finds out anew.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Manager:
         self.directory, self.name, self.retention = directory, name, retention
         self.catalog = Catalog(files, folder, name)
         # Until a save or restore has shown who leads a cluster, nobody copies to the mirror.
-        self.leads = mirror is None or not in_cluster
+        self.is_leader = mirror is None or not in_cluster
         self._files, self._folder = files, folder
         self._damaged: set[str] = set()
         self._told: View | None = None  # The leader's view, on the other workers.
@@ -92,7 +92,7 @@ class Manager:
         """A prefix, below the folder as the user wrote it if that leads there."""
         if self._mirror and self._mirror.name_of(name) is not None:
             return self._mirror.spell(name)
-        folder = spelled(self.directory, self._folder)
+        folder = as_given(self.directory, self._folder)
         return name if scheme_of(name) else os.path.join(folder, name)
 
     def _unsound(self) -> set[str]:
@@ -212,7 +212,7 @@ class Manager:
                         stored = dataclasses.replace(placed, name=os.path.basename(name))
                         run_save(job, stored.to_json())
                 except BaseException:
-                    if self.leads:
+                    if self.is_leader:
                         self.catalog.expect(placed)  # It may have been committed all the same.
                     raise
                 self._damaged.discard(name)
@@ -288,7 +288,7 @@ class Manager:
 
     def _join(self) -> None:
         """After a restore, the run is the mirror's, which catches up with what a kill left out."""
-        if self._mirror and self.leads:
+        if self._mirror and self.is_leader:
             self._mirror.join(self.retention, self._damaged)
             self._mirror.offer(self.retention, self._damaged)
 
@@ -308,14 +308,14 @@ class Manager:
         else:
             self._damaged.add(found)
         # The checkpoint that we go back to may share the file, in a part that it does not read.
-        damage_notes.leave(files, found if scheme_of(found) else os.path.join(self._folder, found))
+        damage_notes.record(files, found if scheme_of(found) else os.path.join(self._folder, found))
 
     def sync(self, teams: Teams | None = None) -> None:
         """Waits for the background save and the mirror, and raises the failure of either.
 
         In a cluster only the leader waits for the mirror, unless all workers pass their `teams`.
         """
-        background.wait(insist=True)
+        background.wait(raise_all=True)
         if (mirror := self._mirror) is None:
             return
 
@@ -324,27 +324,27 @@ class Manager:
 
         if teams is not None:
             self._as_leader(teams(), catch_up, is_slow=True)
-        elif self.leads:
+        elif self.is_leader:
             catch_up()
 
     def _as_leader(self, team: Team, action: Callable[[], None], is_slow: bool = False) -> None:
         """Has the leader act on the folder, and gives every worker the view that it then has."""
-        self.leads = team.leads
-        with team.telling():
-            if team.leads:
+        self.is_leader = team.is_leader
+        with team.reporting_failures():
+            if team.is_leader:
                 self._told = None
-                with team.busy() if is_slow else contextlib.nullcontext():
+                with team.sending_heartbeats() if is_slow else contextlib.nullcontext():
                     action()
         if team.size > 1:
-            view = team.exchange(dataclasses.asdict(self._view()) if team.leads else {})[0]
+            view = team.exchange(dataclasses.asdict(self._view()) if team.is_leader else {})[0]
             view["records"] = [Record(**fields) for fields in view["records"]]
-            self._told = None if team.leads else View(**view)
+            self._told = None if team.is_leader else View(**view)
 
 
 def _damage_met_by_any(team: Team, load: Callable[[str], object], path: str) -> str:
     """Restores, and says why if files are damaged or gone. All workers go back if one has to."""
     damage = ""
-    with team.telling(), team.busy():
+    with team.reporting_failures(), team.sending_heartbeats():
         try:
             load(path)
         except CheckpointError as error:

@@ -14,7 +14,7 @@ from checkpoint_io.bundle.table import ReadAt
 from checkpoint_io.errors import Fault, FormatError
 from checkpoint_io.restore.bypassing import Bypass
 from checkpoint_io.restore.ranges import Chunk, Need, StringSink, Want
-from checkpoint_io.runtime.parallel import Bytes, CrowdLock, Scratch
+from checkpoint_io.runtime.parallel import Bytes, Scratch, SmallStepLock
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.storage.base import Storage
 from checkpoint_io.transfer.sources import objects
@@ -43,7 +43,7 @@ class Fetcher:
     def __init__(self, storage: Storage, data_path: Callable[[int], str]) -> None:
         self._storage = storage
         self._data_path = data_path
-        self._crowd = CrowdLock()
+        self._crowd = SmallStepLock()
         self._checked: set[tuple[StoredPiece, Hashable]] = set()
         # The lengths of the last large string piece, which is often read in many parts.
         self._framing: tuple[StoredPiece, strings.Framing] | None = None
@@ -113,7 +113,7 @@ class Fetcher:
     def _read_afresh(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes]:
         """Reads into `scratch`, since no target is aligned as direct I/O needs, and copies."""
         origin = group[0].start
-        data = self._storage.read_afresh(path, origin, group[-1].stop - origin, scratch)
+        data = self._storage.read_from_storage(path, origin, group[-1].stop - origin, scratch)
         views = [data[chunk.start - origin : chunk.stop - origin] for chunk in group]
         for chunk, view in zip(group, views, strict=True):
             if chunk.direct is not None:
@@ -205,7 +205,7 @@ class Fetcher:
             crc = checksums.crc(data, crc)
             if first < high and low < last:
                 # TensorFlow copies a run of a vector on one thread, however long it is.
-                most = None if need.sink and len(piece.box.shape) == 1 else strings.MOST_COPIED
+                most = None if need.sink and len(piece.box.shape) == 1 else strings.MAX_COPIED
                 runs = geometry.runs(piece.box, first, last, most)
                 _deliver_strings(framing.packed(data, first, last), runs, wants, need.sink)
         if check and crc != piece.crc:

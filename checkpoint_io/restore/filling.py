@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpoint_io.bundle.strings import MOST_COPIED
+from checkpoint_io.bundle.strings import MAX_COPIED
 from checkpoint_io.errors import CheckpointError
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.parallel import run_jobs
@@ -231,7 +231,7 @@ def _fill_piecewise(reader: BundleReader, target: Piecewise, meter: Meter, limit
     if region and match.dtype.name == "string" and match.stored_part(region) == region:
         reader.read_strings(match.stored.key, region, target.take_strings, meter)
     elif region:
-        most = None if match.dtype.itemsize else MOST_COPIED
+        most = None if match.dtype.itemsize else MAX_COPIED
         for box, values in stream(reader, match, region, limit, meter):
             for run in geometry.runs(box, 0, box.size, most):
                 target.take(run, values[geometry.index_in(run, box)])

@@ -269,7 +269,7 @@ class BundleReader:
             return [(pieces[0], box)] if pieces[0].size else []
         if tensor.key not in self._box_indexes:
             self._box_indexes[tensor.key] = BoxIndex([piece.box for piece in pieces])
-        return [(pieces[i], part) for i, part in self._box_indexes[tensor.key].meeting(box)]
+        return [(pieces[i], part) for i, part in self._box_indexes[tensor.key].overlapping(box)]
 
     def _measure(self, shards: set[int]) -> None:
         def measure(shard: int, _: object) -> None:
@@ -288,5 +288,5 @@ class BundleReader:
                 f"{self.prefix} was replaced or deleted while it was being read. Open it again.",
                 fault,
             )
-        damage_notes.leave(self.location.storage, self.prefix)
+        damage_notes.record(self.location.storage, self.prefix)
         raise CorruptCheckpointError(f"{damage}. {_REMEDY}", fault)

@@ -68,7 +68,7 @@ def verify_checkpoint(location: Location, settings: Settings) -> VerifyReport:
     if found and not reader.is_current():
         raise CheckpointError(f"{location.path} was replaced while it was checked.")
     if found:
-        damage_notes.leave(location.storage, location.path)
+        damage_notes.record(location.storage, location.path)
     found.sort(key=lambda damage: (damage.file, damage.key, damage.box.start))
     damaged = {damage.key for damage in found}
     return VerifyReport(tuple(found), tuple(k for k in reader.tensors if k not in damaged), nbytes)

@@ -85,15 +85,15 @@ class _SaveQueue:
 _queue = _SaveQueue()
 
 
-def wait(insist: bool = False) -> None:
+def wait(raise_all: bool = False) -> None:
     """Waits for the pending saves, and raises any failure that no caller has seen.
 
-    Without `insist`, a failure is left for the thread that started the save. It would be lost on
+    Without `raise_all`, a failure is left for the thread that started the save. It would be lost on
     another thread, and in a signal handler it would prevent the last save.
     """
     for save in () if _is_saving.get() else list(_queue.pending):
         save.task.wait()
-        if save.task.error is not None and not (save.seen or insist):
+        if save.task.error is not None and not (save.seen or raise_all):
             is_foreign = save.starter is not threading.current_thread() and save.starter.is_alive()
             if is_foreign or in_signal_handler():
                 continue
@@ -139,13 +139,13 @@ def _start(future: _Save) -> _Save:
 @atexit.register
 def _report_at_exit() -> None:
     try:
-        wait(insist=True)
+        wait(raise_all=True)
     except Exception:
         print("Shardwright: the last background save failed.", file=sys.stderr)
         traceback.print_exc()
 
 
-def outlast_executors() -> None:
+def wait_before_executors_stop() -> None:
     """Waits for pending saves before Python stops the thread pools that store clients rely on."""
     for future in list(_queue.pending):
         future.task.wait()
@@ -153,7 +153,7 @@ def outlast_executors() -> None:
 
 # These hooks run in reverse order, and `concurrent.futures.thread` has registered its own.
 if register := getattr(threading, "_register_atexit", None):
-    register(outlast_executors)
+    register(wait_before_executors_stop)
 
 if hasattr(os, "register_at_fork"):
     # A forked child has no such thread to wait for.

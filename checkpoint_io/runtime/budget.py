@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 # Both come out of the 64 MiB that the memory bound allows beyond the budget: the bytes of a tensor
 # that a rewrite may hold under any budget, and the bytes for I/O threads when the budget is full.
-LEAST_HELD = 16 << 20
+MIN_HELD_BYTES = 16 << 20
 SPARE_BYTES = 24 << 20
 
 

@@ -49,7 +49,7 @@ def _allocate(nbytes: int) -> Bytes:
     return buffer[-buffer.ctypes.data % HUGE_PAGE :][:nbytes]
 
 
-class CrowdLock:
+class SmallStepLock:
     """Lets one thread at a time work through a job of many tiny steps.
 
     Each step releases the GIL, and threads that pass it back and forth are slower than one.
@@ -116,7 +116,9 @@ def run_jobs(jobs: Iterable[Job], work: Callable[[Job, Scratch], None], threads:
         raise min(failures, key=lambda error: isinstance(error, Exception))
 
 
-def within(seconds: float, job: Callable[[], Result], poll: Callable[[], object] = int) -> Result:
+def run_with_timeout(
+    seconds: float, job: Callable[[], Result], poll: Callable[[], object] = int
+) -> Result:
     """Runs a call that cannot be cancelled, and abandons it with a `TimeoutError` if it hangs.
 
     The timeout restarts whenever `poll` returns a new value.

@@ -63,7 +63,7 @@ def _problem(key: str, first: TensorInfo, others: Sequence[TensorInfo]) -> str:
         return "its parts differ in dtype or full shape"
     boxes = [info.box for info in (first, *others)]
     index, ends = BoxIndex(boxes), geometry.whole(first.shape).stop
-    if any(len(index.meeting(box)) != 1 for box in boxes):
+    if any(len(index.overlapping(box)) != 1 for box in boxes):
         return "two of its parts hold the same elements"
     if any(sum(map(int.__lt__, box.stop, ends)) > limits.MAX_SLICED_RANK for box in boxes):
         return f"it is cut along more than {limits.MAX_SLICED_RANK} axes"

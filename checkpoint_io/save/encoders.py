@@ -108,7 +108,7 @@ class _Strings(Encoder):
         self._head, framing = strings.encode_head(lengths)
         self.head_bytes, self.head_crc = framing.nbytes, framing.crc
         # The entry is the head and then batches of strings. These are where each of them ends.
-        self._batches = list(framing.batches(0, box.size, strings.MOST_COPIED))
+        self._batches = list(framing.batches(0, box.size, strings.MAX_COPIED))
         self._ends = [framing.nbytes + int(framing.starts[last]) for _, last in self._batches]
         self._ends.insert(0, framing.nbytes)
         self._long = {n for n, batch in enumerate(self._batches, 1) if framing.is_long(*batch)}

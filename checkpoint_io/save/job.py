@@ -16,7 +16,7 @@ from checkpoint_io.save.checks import check_prefix
 from checkpoint_io.save.reuse.increments import preview
 from checkpoint_io.save.running import SaveJob, run_save
 from checkpoint_io.save.state import Capture, CaptureContext, Savable
-from checkpoint_io.storage import Location, PathLike, locate, spelled
+from checkpoint_io.storage import Location, PathLike, as_given, locate
 from sharding_policies import Plan
 from sharding_policies.validation import Layout, lay_out
 
@@ -32,7 +32,7 @@ def save(
 
         def finish() -> None:
             run_save(job, record)
-            run_write_callbacks(options, spelled(given, job.location.path))
+            run_write_callbacks(options, as_given(given, job.location.path))
 
         return finish
 
@@ -41,7 +41,7 @@ def save(
 
 def prepare(state: Savable, prefix: str, options: CheckpointOptions, team: Team) -> SaveJob:
     """The first half of a save, which reads the live state. `run_save` then needs only the job."""
-    with team.telling(), contextlib.ExitStack() as cleanup:
+    with team.reporting_failures(), contextlib.ExitStack() as cleanup:
         location, settings = locate(prefix, options.storage_options), settings_of(options)
         check_prefix(location)
         capture = state.capture(CaptureContext(options, settings, team, location, cleanup))

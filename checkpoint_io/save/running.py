@@ -71,7 +71,7 @@ def run_save(job: SaveJob, record: str = "") -> None:
     with (
         job.cleanup,
         contextlib.ExitStack() as closing,
-        job.team.telling(),
+        job.team.reporting_failures(),
         explained("save", job.location.path),
     ):
         hello: Message = {
@@ -85,11 +85,11 @@ def run_save(job: SaveJob, record: str = "") -> None:
             base = open_base(job.location, job.base, job.incremental, note, job.settings)
             work = plan_increment(job.layout, job.sources, base, job.team, job.remote)
             hello |= {"plan": work.fingerprint.hex(), "note": note.hex()}
-        if job.team.leads and not work.file_count:
+        if job.team.is_leader and not work.file_count:
             # Even a checkpoint of nothing has a data file, so that tools find one.
             work = dataclasses.replace(work, written=[[]])
         hello["files"] = work.file_count
-        if job.team.leads:
+        if job.team.is_leader:
             _lead(job, work, hello, record, closing)
         else:
             _follow(job, work, hello)
@@ -126,7 +126,7 @@ def _lead(
         raise CheckpointError(
             f"{team.names[0]} stalled until another worker gave up.", Fault.TIMEOUT
         )
-    team.beat()
+    team.heartbeat()
     transaction.commit(index.encode)
     team.send({"committed": True})
 
@@ -167,7 +167,7 @@ def _write(
     """Makes this worker's files. Returns what they hold, and each one's turn for the lineage."""
 
     def on_progress(done: int, total: int) -> None:
-        job.team.beat()
+        job.team.heartbeat()
         if job.settings.progress is not None:
             job.settings.progress(done, total)
 

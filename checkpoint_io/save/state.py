@@ -114,7 +114,7 @@ class NamedArrays(Savable):
             if cluster and arrays.cluster(value):
                 shared[key] = value
             else:  # In a team, only the leader's copy is written.
-                sources += arrays.sources(key, value, compatible, snapshot and team.leads)
+                sources += arrays.sources(key, value, compatible, snapshot and team.is_leader)
         for source in sources:
             if source.info.task:  # This process writes them all, wherever they lie.
                 source.info = with_details(source.info, task="")

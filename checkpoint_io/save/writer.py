@@ -14,8 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from checkpoint_io.bundle import checksums, digests
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.bundle.entries import StoredPiece
-from checkpoint_io.runtime.budget import LEAST_HELD, SPARE_BYTES
-from checkpoint_io.runtime.parallel import Bytes, CrowdLock, Scratch, run_jobs
+from checkpoint_io.runtime.budget import MIN_HELD_BYTES, SPARE_BYTES
+from checkpoint_io.runtime.parallel import Bytes, Scratch, SmallStepLock, run_jobs
 from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.save import gathering
 from checkpoint_io.save.encoders import Encoder, encoder_for
@@ -90,7 +90,7 @@ def write_shards(
     downloads = Downloads([(sources[entry.tensor], entry.stored.box) for entry in entries], budget)
     for entry, feed in zip(entries, downloads.feeds, strict=True):
         entry.feed = feed
-    limit = max(budget.total - max(widest * copies - SPARE_BYTES, 0), LEAST_HELD)
+    limit = max(budget.total - max(widest * copies - SPARE_BYTES, 0), MIN_HELD_BYTES)
     rounds = gathering.assign_rounds(itertools.chain(*shards.values()), sources, limit)
     series = id if views or staging.takes_any_order else lambda window: window[0].shard
     try:
@@ -220,7 +220,7 @@ class _Writer:
     ) -> None:
         self.unfinished: list[_File] = []
         self._staging = staging
-        self._crowd = CrowdLock()
+        self._crowd = SmallStepLock()
         self._sources = sources
         self._meter = Meter(settings.progress, sum(file.size for file in files))
         self._lock = threading.Lock()

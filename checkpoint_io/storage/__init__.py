@@ -49,7 +49,7 @@ def scheme_of(path: str) -> str:
     return match[1] if match else ""
 
 
-def spelled(given: str, located: str) -> str:
+def as_given(given: str, located: str) -> str:
     """The path as the user gave it, or the located path if a `chdir` has changed its meaning."""
     if scheme_of(given) or os.path.isabs(given):
         return given

@@ -170,7 +170,7 @@ class Storage(Folders):
         """Whether `read_into` would have to fill a cache to get at this byte."""
         return False
 
-    def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
+    def read_from_storage(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
         """Reads a range of a file past the cache, which may hide damage on the medium."""
         buffer = scratch.take(size)
         self.read_into(path, offset, [buffer])

@@ -39,7 +39,7 @@ def read(files: Folders, prefix: str) -> bytes:
     return note + _unwritten.get(path, b"")
 
 
-def leave(files: Folders, prefix: str) -> None:
+def record(files: Folders, prefix: str) -> None:
     """Replaces the folder's note, if incremental saves may share a damaged checkpoint's files."""
     try:
         header = files.header(prefix)

@@ -51,7 +51,7 @@ class GraphState(ObjectState):
                 servers.require_alive(devices, options.cluster_timeout)
             if options.enable_async:
                 items = capture.detached(items)
-            extra = registered.run_savers(graph.registered if team.leads else {}, context)
+            extra = registered.run_savers(graph.registered if team.is_leader else {}, context)
             if team.size > 1:
                 return cluster.take_share(team, items, options.policy, extra)
             return _with_servers(capture.take_snapshot(items, options.policy, extra), context)

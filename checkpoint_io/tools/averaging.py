@@ -158,7 +158,7 @@ def _sources(readers: Sequence[BundleReader], drop_optimizer: bool) -> list[Sour
     sources: list[Source] = []
     for key, match in tensors[-1].items():
         # Stock TensorFlow restores a partitioned variable of such a dtype only from its own slices.
-        keeps_slices = len(match.stored.pieces) > 1 and not match.dtype.stock_joins
+        keeps_slices = len(match.stored.pieces) > 1 and not match.dtype.stock_reassembles
         parts = StoredSource.of_pieces(newest, match) if keeps_slices else []
         for part in parts or [StoredSource(newest, match)]:
             if _is_averaged(match):

@@ -172,7 +172,7 @@ def plan_copy(
             sources += StoredSource.of_pieces(reader, match)
         else:
             sources.append(StoredSource(reader, match))
-    joined = [m.key for m in matches if len(m.stored.pieces) > 1 and not m.dtype.stock_joins]
+    joined = [m.key for m in matches if len(m.stored.pieces) > 1 and not m.dtype.stock_reassembles]
     if joined and not keep_slices:
         log.warning(
             "Joining the slices of %s. If they are a partitioned variable's, stock TensorFlow can "

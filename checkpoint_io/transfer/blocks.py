@@ -28,7 +28,7 @@ class _Joined(Source):
 
     def read(self, box: Box) -> NDArray[Any]:
         values = np.empty(box.shape, dtypes.BY_NAME[self.info.dtype].numpy)
-        for number, shared in self._index.meeting(box):
+        for number, shared in self._index.overlapping(box):
             values[geometry.index_in(shared, box)] = self._blocks[number].read(shared)
         return values
 
@@ -42,7 +42,7 @@ class _Joined(Source):
 def needs_joining(dtype: str, rank: int, stock_compatible: bool) -> bool:
     """Whether blocks must be written as one entry, for stock TensorFlow to read them."""
     return rank > limits.MAX_SLICED_RANK or (
-        stock_compatible and not dtypes.BY_NAME[dtype].stock_joins
+        stock_compatible and not dtypes.BY_NAME[dtype].stock_reassembles
     )
 
 

@@ -86,7 +86,7 @@ def _compare(
     for key, expected in values.items():
         dtype = dtypes.lookup(expected.dtype)
         specs = [spec for shard in shards for spec in shard.get(key, ())]
-        if whole and dtype.stock_joins:
+        if whole and dtype.stock_reassembles:
             specs = [""]  # Other dtypes can be read only in the very slices that were written.
         for spec in specs:
             (actual,) = tf.raw_ops.RestoreV2(

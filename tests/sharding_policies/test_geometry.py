@@ -69,7 +69,7 @@ def test_box_index_finds_what_trying_all_finds():
     for _ in range(100):
         probe = random_box(rng, outer)
         expected = {i for i, box in enumerate(boxes) if geometry.intersect(box, probe)}
-        assert {i for i, _ in index.meeting(probe)} == expected
+        assert {i for i, _ in index.overlapping(probe)} == expected
 
 
 def test_slice_specs():

@@ -146,7 +146,7 @@ class _Process:
     def finish(self) -> None:
         """Gives each mirror that is behind one more try."""
         self.is_exiting = True
-        background.outlast_executors()
+        background.wait_before_executors_stop()
         for courier in list(self.couriers):
             courier.finish()
 

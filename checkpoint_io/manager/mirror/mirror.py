@@ -17,7 +17,7 @@ from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.views import Contents, View
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import Location, PathLike, can_save, locate, spelled
+from checkpoint_io.storage import Location, PathLike, as_given, can_save, locate
 from sharding_policies.errors import printable
 
 
@@ -99,7 +99,7 @@ class Mirror:
     def spell(self, prefix: str) -> str:
         """A prefix in the mirror, below the mirror as the user wrote it if that leads there."""
         name = self.name_of(prefix)
-        folder = spelled(self._given, self.location.path)
+        folder = as_given(self._given, self.location.path)
         return prefix if name is None else os.path.join(folder, name)
 
     def name_of(self, prefix: str) -> str | None:

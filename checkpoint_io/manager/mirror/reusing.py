@@ -92,5 +92,5 @@ def _ends_agree(ours: StoredPiece, theirs: StoredPiece, audit: Audit) -> bool:
     )
 
 
-def _span(piece: StoredPiece) -> digests.Span:
+def _span(piece: StoredPiece) -> digests.ByteRange:
     return piece.offset, piece.offset + piece.size

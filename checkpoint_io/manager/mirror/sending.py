@@ -101,7 +101,7 @@ def _copy(
         size = min(sizes[file.shard], file.size - start)
         with _reading(reader, file):
             path = reader.data_path(file.shard)
-            data = source.read_afresh(path, start, size, scratch) if size else scratch.take(0)
+            data = source.read_from_storage(path, start, size, scratch) if size else scratch.take(0)
         _sum(file, start, data)
         patience.give_way()
         handle.write(start, data)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from checkpoint_io.bundle import checksums, digests
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
-from checkpoint_io.bundle.digests import Span, Sums
+from checkpoint_io.bundle.digests import ByteRange, Sums
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs
 from checkpoint_io.save.reuse.bases import Base
@@ -15,7 +15,7 @@ from sharding_policies import log
 # Every block of a reused file is checked once in this many saves.
 ROUND = 32
 
-_Block = tuple[StoredPiece, Span]
+_Block = tuple[StoredPiece, ByteRange]
 
 
 class Audit:
@@ -31,7 +31,7 @@ class Audit:
         self._base, self._beat = base, beat
         self._whole: set[StoredPiece] = set()  # Those that have been read to the last byte.
         self.damaged: set[int] = set()
-        self.ends: dict[StoredPiece, dict[Span, Sums]] = {}
+        self.ends: dict[StoredPiece, dict[ByteRange, Sums]] = {}
         self.turns: dict[int, int] = {}
         lineage, blocks = base.reader.header.lineage, 0
         for shard, stamp in sorted(base.stamps.items()):
@@ -44,7 +44,7 @@ class Audit:
         bare = [piece for piece in pieces if not piece.digests]
         found: dict[_Block, bytes] = {}
 
-        def take(piece: StoredPiece, block: Span, data: Bytes) -> bool:
+        def take(piece: StoredPiece, block: ByteRange, data: Bytes) -> bool:
             before, after = digests.crcs_at(piece, block[0])
             found[piece, block] = digests.digest(data)
             return checksums.crc(data, before) == after
@@ -70,15 +70,15 @@ class Audit:
                 ]
         self._read(due, _is_sound)
 
-    def sum_ends(self, kept: Iterable[tuple[StoredPiece, Span]]) -> None:
+    def sum_ends(self, kept: Iterable[tuple[StoredPiece, ByteRange]]) -> None:
         """Checks the blocks in which some ranges begin or end, and fills in `ends`."""
-        wanted: dict[_Block, list[Span]] = {}
+        wanted: dict[_Block, list[ByteRange]] = {}
         for piece, span in kept:
             self.ends.setdefault(piece, {})
             for end in digests.cut_blocks(piece, span):
                 wanted.setdefault((piece, digests.block_at(piece, end[0])), []).append(end)
 
-        def take(piece: StoredPiece, block: Span, data: Bytes) -> bool:
+        def take(piece: StoredPiece, block: ByteRange, data: Bytes) -> bool:
             for start, stop in wanted[piece, block]:
                 part = data[start - block[0] : stop - block[0]]
                 self.ends[piece][start, stop] = Sums(checksums.crc(part), digests.digest(part))
@@ -87,7 +87,7 @@ class Audit:
         self._read(wanted, take)
 
     def _read(
-        self, blocks: Iterable[_Block], take: Callable[[StoredPiece, Span, Bytes], bool]
+        self, blocks: Iterable[_Block], take: Callable[[StoredPiece, ByteRange, Bytes], bool]
     ) -> None:
         """Hands each block to `take`, which says whether it is sound. Small pieces share a read."""
         reader, groups = self._base.reader, dict[tuple[int, int], list[_Block]]()
@@ -101,7 +101,9 @@ class Audit:
                 return
             start, stop = min(b[0] for _, b in group), max(b[1] for _, b in group)
             try:
-                data = storage.read_afresh(reader.data_path(shard), start, stop - start, scratch)
+                data = storage.read_from_storage(
+                    reader.data_path(shard), start, stop - start, scratch
+                )
             except (OSError, EOFError) as error:
                 self._condemn(shard, f"cannot be read ({error!r})")
                 return
@@ -122,5 +124,5 @@ class Audit:
         )
 
 
-def _is_sound(piece: StoredPiece, block: Span, data: Bytes) -> bool:
+def _is_sound(piece: StoredPiece, block: ByteRange, data: Bytes) -> bool:
     return digests.digest(data) == digests.digest_at(piece, block[0])

@@ -29,7 +29,7 @@ def borrow(
     if work.base is None or not work.reused:
         return shards, pieces, turns
     files = dict(enumerate(work.reused, start=first))
-    with team.busy():  # A store says nothing while it copies.
+    with team.sending_heartbeats():  # A store says nothing while it copies.
         staged = _stage(files, work.base, staging)
     for number, file in files.items():
         if number not in staged:

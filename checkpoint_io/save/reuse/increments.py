@@ -73,7 +73,7 @@ def plan_increment(
         log.info("Writing in full: another policy or cluster planned %s.", path)
         return full
     planned = matching.match(layout, base.reader.tensors, base.stamps, remote)
-    audit = Audit(base, team.beat)
+    audit = Audit(base, team.heartbeat)
     audit.add_digests({piece: None for own in planned for piece in own.stored})
     for own in planned:
         own.stored = [piece for piece in own.stored if piece.shard not in audit.damaged]
@@ -85,7 +85,7 @@ def plan_increment(
         Callable[[], None]
     ] = [  # One waits for the storage while the other keeps the processors busy.
         lambda: audit.check_share(compared),
-        lambda: changed.update(comparing.changed_blocks(compared, budget, team.beat)),
+        lambda: changed.update(comparing.changed_blocks(compared, budget, team.heartbeat)),
     ]
     run_jobs(steps, lambda step, _: step(), len(steps))
     runs = [run for own in planned for run in matching.runs_of(own, changed)]
@@ -140,7 +140,7 @@ def _has_same_policy(header: Header, layout: Layout, fingerprint: bytes, team: T
     return earlier == fingerprint or earlier[:_HALF] != fingerprint[:_HALF]
 
 
-def _place(run: Run) -> tuple[StoredPiece, digests.Span]:
+def _place(run: Run) -> tuple[StoredPiece, digests.ByteRange]:
     assert run.piece is not None
     return run.piece, run.planned.span(run.piece, run.rows)
 

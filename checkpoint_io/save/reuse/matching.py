@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from checkpoint_io.bundle import digests
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
-from checkpoint_io.bundle.digests import Span
+from checkpoint_io.bundle.digests import ByteRange
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from sharding_policies import dtypes, geometry
 from sharding_policies.geometry import Box, BoxIndex
@@ -46,7 +46,7 @@ class Planned:
             return self.rows
         return range(piece.box.start[self.axis], piece.box.stop[self.axis])
 
-    def span(self, piece: StoredPiece, rows: range) -> Span:
+    def span(self, piece: StoredPiece, rows: range) -> ByteRange:
         """Where some rows lie in a stored piece's file."""
         start = piece.offset + (rows.start - self.rows_of(piece).start) * self.row_bytes
         return start, start + len(rows) * self.row_bytes
@@ -98,7 +98,7 @@ def match(
             if len(pieces) > 1:
                 if info.key not in indexes:
                     indexes[info.key] = BoxIndex([piece.box for piece in pieces])
-                pieces = [pieces[number] for number, _ in indexes[info.key].meeting(cut.box)]
+                pieces = [pieces[number] for number, _ in indexes[info.key].overlapping(cut.box)]
             planned.stored = [p for p in pieces if p.shard in files and _fits(p, planned, info)]
     return found
 

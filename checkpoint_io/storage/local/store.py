@@ -51,9 +51,9 @@ class LocalStorage(Storage):
     def is_uncached(self, path: str, offset: int) -> bool:
         return page_cache.is_uncached(path, offset)
 
-    def read_afresh(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
+    def read_from_storage(self, path: str, offset: int, size: int, scratch: Scratch) -> Bytes:
         data = read_direct(path, offset, size, scratch)
-        return super().read_afresh(path, offset, size, scratch) if data is None else data
+        return super().read_from_storage(path, offset, size, scratch) if data is None else data
 
     def names(self, folder: str) -> list[str]:
         try:

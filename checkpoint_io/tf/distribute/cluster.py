@@ -35,7 +35,7 @@ class _CoordinationBoard(ServiceBoard):
         self._set, self._get = context.set_config_key_value, context.get_config_key_value
         self._delete = context.delete_config_key_value
 
-    def meaning(self, error: Exception) -> Exception | None:
+    def translate_error(self, error: Exception) -> Exception | None:
         if not isinstance(error, tf.errors.OpError):
             return None
         return _MEANINGS.get(type(error), ConnectionError)(error.message.partition("\n")[0])
@@ -84,7 +84,7 @@ def take_share(team: Team, items: Sequence[Item], policy: Any, extra: Sequence[S
         list(capture.sources_of(group, stock_compatible)) for group in groups
     )
     own = [*shares.share_of(replicated, team.rank, team.size, stock_compatible), *blocks]
-    taken = capture.capture_sources([*own, *rest, *extra] if team.leads else own, policy)
+    taken = capture.capture_sources([*own, *rest, *extra] if team.is_leader else own, policy)
     common = [source.info for source in replicated]
     common += [
         TensorInfo(item.key, item.value.dtype, item.value.shape, nbytes=0) for item in groups[1]

@@ -14,7 +14,7 @@ from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.restore.filling import Delegated
 from checkpoint_io.restore.reader import BundleReader, Damage
-from checkpoint_io.runtime.parallel import run_jobs, within
+from checkpoint_io.runtime.parallel import run_jobs, run_with_timeout
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location
 from checkpoint_io.storage.base import Staging
@@ -62,7 +62,7 @@ def _on_server(
             return job()
 
     try:
-        return within(timeout, run, sign)
+        return run_with_timeout(timeout, run, sign)
     except TimeoutError:
         raise CheckpointError(
             f"{task} has stalled or died: no progress in {timeout:g} s.", Fault.TIMEOUT

@@ -110,7 +110,7 @@ def _sources(reader: BundleReader) -> list[Source]:
     for match in Matcher(reader, None).match_all():
         for source in StoredSource.of_pieces(reader, match):
             source.info = with_details(source.info, task=internals.local_task())
-            if not dtypes.BY_NAME[source.info.dtype].stock_joins:
+            if not dtypes.BY_NAME[source.info.dtype].stock_reassembles:
                 source.info = pinned(source.info, "a registered saver reads it with stock ops")
             sources.append(source)
     return sources

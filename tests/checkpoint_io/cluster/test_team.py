@@ -61,7 +61,7 @@ def test_shares_that_do_not_add_up_are_never_committed(prefix, tmp_path):
 
 def test_a_failure_reaches_the_other_workers_with_its_lines():
     leader, worker = (Team(board, 1) for board in MemoryBoard.for_team(2))
-    with pytest.raises(cio.CheckpointError), worker.telling():
+    with pytest.raises(cio.CheckpointError), worker.reporting_failures():
         raise cio.CheckpointError(["first", "second"])
     with pytest.raises(cio.CheckpointError, match=r"^worker 1 failed: first\nsecond$"):
         leader.receive(1)

@@ -25,14 +25,14 @@ from tests.support.stock import stock_load
 
 def test_every_block_is_checked_once_in_a_round(prefix, monkeypatch):
     arrays, policy, reads = {"w": noise([40 * MIB], "u1")}, sp.MaxShardSizePolicy("7MiB"), []
-    read_afresh = LocalStorage.read_afresh
+    read_from_storage = LocalStorage.read_from_storage
 
     def note(self, path, offset, size, scratch):
         reads[-1].append((os.stat(path).st_ino, offset, size))
-        return read_afresh(self, path, offset, size, scratch)
+        return read_from_storage(self, path, offset, size, scratch)
 
     save(prefix, arrays, policy=policy)
-    monkeypatch.setattr(LocalStorage, "read_afresh", note)
+    monkeypatch.setattr(LocalStorage, "read_from_storage", note)
     for _ in range(ROUND):
         reads.append([])
         save(prefix, arrays, policy=policy)
@@ -146,7 +146,7 @@ def test_a_finding_counts_in_this_process_if_the_note_cannot_be_written(prefix, 
 def test_a_note_in_a_store(moto_store):
     arrays, where = model(9), {"storage_options": moto_store.options}
     a = save(moto_store.folder + "/a", arrays, **where)
-    damage_notes.leave(locate(a, moto_store.options).storage, a)
+    damage_notes.record(locate(a, moto_store.options).storage, a)
     assert reused(save(a, arrays, **where), **where) == [False]
     assert reused(save(a, arrays, **where), **where) == [True]
 

@@ -66,7 +66,7 @@ def test_which_dtypes_stock_reassembles(dtype, prefix):
         joined = bits(stock_read(prefix, "a", dtype)) == bits(array)
     except tf.errors.InvalidArgumentError:
         joined = False
-    assert joined == dtypes.BY_NAME[dtype].stock_joins
+    assert joined == dtypes.BY_NAME[dtype].stock_reassembles
 
 
 @pytest.mark.parametrize(

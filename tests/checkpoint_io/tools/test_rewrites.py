@@ -37,7 +37,7 @@ def passes(bytes_read, monkeypatch):
         return sum(bytes_read) / sum(map(os.path.getsize, data_files(prefix)))
 
     for module in (writer, bands):  # So that small tensors can be larger than the budget.
-        monkeypatch.setattr(module, "LEAST_HELD", MIB)
+        monkeypatch.setattr(module, "MIN_HELD_BYTES", MIB)
     monkeypatch.setattr(writer, "_OVERHANG_BYTES", MIB // 4)
     return run
 
