@@ -13,7 +13,7 @@ from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.bundle.table import ReadAt
 from checkpoint_io.errors import Fault, FormatError
 from checkpoint_io.restore.bypassing import Bypass
-from checkpoint_io.restore.ranges import Chunk, Need, StringSink, Want
+from checkpoint_io.restore.ranges import Chunk, Destination, PieceRead, StringSink
 from checkpoint_io.runtime.parallel import Bytes, Scratch, SmallStepLock
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.storage.base import Storage
@@ -25,16 +25,16 @@ _MISMATCH = "checksum mismatch"
 VANISHED = "it shrank or vanished"
 
 
-class Flaw(NamedTuple):
+class ReadFailure(NamedTuple):
     """Something wrong with a box of a piece."""
 
-    need: Need
+    read: PieceRead
     box: Box
     problem: str
     fault: Fault = Fault.DAMAGED
 
 
-OnFlaw = Callable[[Flaw], None]
+OnFailure = Callable[[ReadFailure], None]
 
 
 class Fetcher:
@@ -49,52 +49,52 @@ class Fetcher:
         self._framing: tuple[StoredPiece, strings.Framing] | None = None
         self._bypass = Bypass(storage.read_threads)
 
-    def trusts(self, need: Need) -> bool:
+    def trusts(self, read: PieceRead) -> bool:
         """Whether a part is wanted of a piece that has only one checksum, and has passed it."""
-        return (need.piece, need.version) in self._checked and (
-            need.excerpt is not None
-            or sum(want.box.size for want in need.wants) < need.piece.box.size
+        return (read.piece, read.version) in self._checked and (
+            read.excerpt is not None
+            or sum(wanted.box.size for wanted in read.destinations) < read.piece.box.size
         )
 
     def fetch(
         self,
         group: Sequence[Chunk],
         scratch: Scratch,
-        on_flaw: OnFlaw,
+        on_failure: OnFailure,
         meter: Meter | None,
         repeats: int | None,
     ) -> None:
         """Does one read, which covers all chunks of the group. See `BundleReader.read`."""
         first = group[0]
-        path = self._data_path(first.need.piece.shard)
+        path = self._data_path(first.read.piece.shard)
         try:
             views: Sequence[Bytes | None] = [None]  # Large strings are read as they are decoded.
             is_small = first.stop - first.start <= checksums.BLOCK_BYTES
-            if len(group) > 1 or is_small or first.need.tensor.dtype.itemsize:
+            if len(group) > 1 or is_small or first.read.tensor.dtype.itemsize:
                 views = self._read(path, group, scratch, repeats)
             with self._crowd.guard(len(group)):
                 for chunk, view in zip(group, views, strict=True):
-                    if view is not None and chunk.need.tensor.dtype.itemsize:
-                        _take_numbers(chunk, view, on_flaw)
+                    if view is not None and chunk.read.tensor.dtype.itemsize:
+                        _take_numbers(chunk, view, on_failure)
                     else:
-                        self._take_objects(chunk.need, self._reader(path, chunk, view), on_flaw)
+                        self._take_objects(chunk.read, self._reader(path, chunk, view), on_failure)
         except (FileNotFoundError, EOFError) as error:
             fault = Fault.SHORT if isinstance(error, EOFError) else Fault.MISSING
             for chunk in group:
-                on_flaw(Flaw(chunk.need, chunk.need.piece.box, VANISHED, fault))
+                on_failure(ReadFailure(chunk.read, chunk.read.piece.box, VANISHED, fault))
         if meter is not None:
-            meter.add(sum(chunk.stop - chunk.start for chunk in group if chunk.wants))
+            meter.add(sum(chunk.stop - chunk.start for chunk in group if chunk.destinations))
 
-    def conclude(self, need: Need, on_flaw: OnFlaw) -> None:
+    def check_whole_piece(self, read: PieceRead, on_failure: OnFailure) -> None:
         """Checks a piece whose blocks could not be checked one by one."""
-        if need.sums is not None:
+        if read.sums is not None:
             crc = 0
-            for _, length, part in sorted(need.sums):
+            for _, length, part in sorted(read.sums):
                 crc = checksums.join(crc, part, length)
-            if crc == need.piece.crc:
-                self._checked.add((need.piece, need.version))
+            if crc == read.piece.crc:
+                self._checked.add((read.piece, read.version))
             else:
-                on_flaw(Flaw(need, need.piece.box, _MISMATCH))
+                on_failure(ReadFailure(read, read.piece.box, _MISMATCH))
 
     def _read(
         self, path: str, group: Sequence[Chunk], scratch: Scratch, repeats: int | None
@@ -143,107 +143,113 @@ class Fetcher:
             return lambda offset, size: self._storage.read(path, chunk.start + offset, size)
         return lambda offset, size: view[offset : offset + size].tobytes()
 
-    def _take_objects(self, need: Need, read: ReadAt, on_flaw: OnFlaw) -> None:
-        piece = need.piece
+    def _take_objects(self, read: PieceRead, read_at: ReadAt, on_failure: OnFailure) -> None:
+        piece = read.piece
         try:
-            if need.tensor.dtype.name == "string":
-                self._take_strings(need, read)
+            if read.tensor.dtype.name == "string":
+                self._take_strings(read, read_at)
             else:
-                self._take_variants(need, read)
+                self._take_variants(read, read_at)
         except FormatError as error:
-            on_flaw(Flaw(need, piece.box, str(error)))
+            on_failure(ReadFailure(read, piece.box, str(error)))
 
-    def _take_variants(self, need: Need, read: ReadAt) -> None:
-        piece = need.piece
+    def _take_variants(self, read: PieceRead, read_at: ReadAt) -> None:
+        piece = read.piece
         elements, crc = None, piece.crc
-        if any(want.out is not None for want in need.wants):
-            elements, crc = variants.decode(read(0, piece.size), piece.box.size)
-        elif not (need.trusted and need.excerpt):
-            crc = variants.checksum(read, piece.size, piece.box.size)
+        if any(wanted.out is not None for wanted in read.destinations):
+            elements, crc = variants.decode(read_at(0, piece.size), piece.box.size)
+        elif not (read.trusted and read.excerpt):
+            crc = variants.checksum(read_at, piece.size, piece.box.size)
         if crc != piece.crc:
             raise FormatError(_MISMATCH)
         if elements is not None:
-            _deliver(objects(elements, (-1,)), [piece.box], need.wants)
-        self._checked.add((piece, need.version))
-        _copy_excerpt(need, read, 0)
+            _deliver(objects(elements, (-1,)), [piece.box], read.destinations)
+        self._checked.add((piece, read.version))
+        _copy_excerpt(read, read_at, 0)
 
-    def _take_strings(self, need: Need, read: ReadAt) -> None:
-        piece, cached = need.piece, self._framing
+    def _take_strings(self, read: PieceRead, read_at: ReadAt) -> None:
+        piece, cached = read.piece, self._framing
         if cached is not None and cached[0] is piece:
             framing = cached[1]
         else:
-            framing = strings.decode_head(read, piece.size, piece.box.size)
-        if any(want.out is not None and want.out.dtype != object for want in need.wants):
-            _deliver(np.diff(framing.starts), [piece.box], need.wants)
-        elif need.excerpt is not None:
+            framing = strings.decode_head(read_at, piece.size, piece.box.size)
+        if any(
+            wanted.out is not None and wanted.out.dtype != object for wanted in read.destinations
+        ):
+            _deliver(np.diff(framing.starts), [piece.box], read.destinations)
+        elif read.excerpt is not None:
             self._framing = (piece, framing)
-            if not need.trusted:
-                self._scan_strings(need, read, framing)
-            position, _ = geometry.flat_span(need.wants[0].box, piece.box)
-            _copy_excerpt(need, read, framing.nbytes + int(framing.starts[position]))
+            if not read.trusted:
+                self._scan_strings(read, read_at, framing)
+            position, _ = geometry.flat_span(read.destinations[0].box, piece.box)
+            _copy_excerpt(read, read_at, framing.nbytes + int(framing.starts[position]))
         else:
-            self._scan_strings(need, read, framing)
+            self._scan_strings(read, read_at, framing)
 
-    def _scan_strings(self, need: Need, read: ReadAt, framing: strings.Framing) -> None:
-        piece = need.piece
-        wants = [want for want in need.wants if need.sink or want.out is not None]
-        spans = [geometry.flat_span(want.box, piece.box) for want in wants]
+    def _scan_strings(self, read: PieceRead, read_at: ReadAt, framing: strings.Framing) -> None:
+        piece = read.piece
+        destinations = [
+            wanted for wanted in read.destinations if read.sink or wanted.out is not None
+        ]
+        spans = [geometry.flat_span(wanted.box, piece.box) for wanted in destinations]
         low = min((first for first, _ in spans), default=0)
         high = max((last for _, last in spans), default=0)
         partial = high - low < piece.box.size
         self._framing = (piece, framing) if partial else None
-        check = not (need.trusted and partial and spans)
+        check = not (read.trusted and partial and spans)
         crc = framing.crc
         for first, last in framing.batches(*((0, piece.box.size) if check else (low, high))):
             start, stop = (framing.nbytes + int(framing.starts[at]) for at in (first, last))
             if framing.is_long(first, last):
                 element, _ = geometry.run_at(piece.box, first, 1)
-                if not any(geometry.contains(want.box, element) for want in wants):
-                    crc = strings.crc_of_range(read, start, stop, crc) if check else crc
+                if not any(geometry.contains(wanted.box, element) for wanted in destinations):
+                    crc = strings.crc_of_range(read_at, start, stop, crc) if check else crc
                     continue
-            data = read(start, stop - start)
+            data = read_at(start, stop - start)
             crc = checksums.crc(data, crc)
             if first < high and low < last:
                 # TensorFlow copies a run of a vector on one thread, however long it is.
-                most = None if need.sink and len(piece.box.shape) == 1 else strings.MAX_COPIED
+                most = None if read.sink and len(piece.box.shape) == 1 else strings.MAX_COPIED
                 runs = geometry.runs(piece.box, first, last, most)
-                _deliver_strings(framing.packed(data, first, last), runs, wants, need.sink)
+                _deliver_strings(framing.packed(data, first, last), runs, destinations, read.sink)
         if check and crc != piece.crc:
             raise FormatError(_MISMATCH)
-        self._checked.add((piece, need.version))
+        self._checked.add((piece, read.version))
 
 
-def _copy_excerpt(need: Need, read: ReadAt, origin: int) -> None:
-    if need.excerpt is not None:
-        offset, out = need.excerpt
+def _copy_excerpt(read: PieceRead, read_at: ReadAt, origin: int) -> None:
+    if read.excerpt is not None:
+        offset, out = read.excerpt
         for at in range(0, out.size, checksums.BLOCK_BYTES):
             part = out[at : at + checksums.BLOCK_BYTES]
-            part[:] = np.frombuffer(read(origin + offset + at, part.size), np.uint8)
+            part[:] = np.frombuffer(read_at(origin + offset + at, part.size), np.uint8)
 
 
-def _take_numbers(chunk: Chunk, data: Bytes, on_flaw: OnFlaw) -> None:
-    need = chunk.need
-    if need.sums is not None:
-        need.sums.append((chunk.start, data.size, checksums.crc(data)))
+def _take_numbers(chunk: Chunk, data: Bytes, on_failure: OnFailure) -> None:
+    read = chunk.read
+    if read.sums is not None:
+        read.sums.append((chunk.start, data.size, checksums.crc(data)))
     elif chunk.crcs and not _is_sound(chunk, data):
         for block in chunk.blocks():
             if not _is_sound(block, data[block.start - chunk.start : block.stop - chunk.start]):
-                on_flaw(Flaw(need, _bounds(list(block.runs())), _MISMATCH))
+                on_failure(ReadFailure(read, _bounds(list(block.runs())), _MISMATCH))
         return
-    if chunk.direct is None and any(want.out is not None for want in chunk.wants):
-        runs = [need.piece.box] if data.size == need.piece.size else chunk.runs()
-        _deliver(data.view(need.tensor.dtype.numpy), runs, chunk.wants)
+    if chunk.direct is None and any(wanted.out is not None for wanted in chunk.destinations):
+        runs = [read.piece.box] if data.size == read.piece.size else chunk.runs()
+        _deliver(data.view(read.tensor.dtype.numpy), runs, chunk.destinations)
 
 
 def _is_sound(chunk: Chunk, data: Bytes) -> bool:
     return checksums.crc(data, chunk.crcs[0]) == chunk.crcs[-1]
 
 
-def _deliver(elements: NDArray[Any], runs: Iterable[Box], wants: Sequence[Want]) -> None:
+def _deliver(
+    elements: NDArray[Any], runs: Iterable[Box], destinations: Sequence[Destination]
+) -> None:
     """Copies a flat array, which holds `runs` end to end, to whoever wants parts of it."""
     for run in runs:
         values, elements = elements[: run.size].reshape(run.shape), elements[run.size :]
-        for box, out in wants:
+        for box, out in destinations:
             if out is None:
                 continue
             if box is run or box == run:
@@ -254,12 +260,15 @@ def _deliver(elements: NDArray[Any], runs: Iterable[Box], wants: Sequence[Want])
 
 
 def _deliver_strings(
-    packed: strings.Packed, runs: Iterable[Box], wants: Sequence[Want], sink: StringSink | None
+    packed: strings.Packed,
+    runs: Iterable[Box],
+    destinations: Sequence[Destination],
+    sink: StringSink | None,
 ) -> None:
     """The same for strings, of which only the wanted ones become objects."""
     first = 0
     for run in runs:
-        for box, out in wants:
+        for box, out in destinations:
             if shared := geometry.intersect(run, box):
                 part = packed.cut(first, run, shared)
                 if sink is not None:

@@ -26,7 +26,7 @@ _SMALLEST_DIRECT = 64 << 10
 StringSink = Callable[[Box, Packed], None]
 
 
-class Want(NamedTuple):
+class Destination(NamedTuple):
     """A box, and the array that takes it. With no array, the box is only checked."""
 
     box: Box
@@ -34,12 +34,12 @@ class Want(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class Need:
+class PieceRead:
     """A stored piece, and the boxes inside it that are wanted."""
 
     tensor: StoredTensor
     piece: StoredPiece
-    wants: list[Want]
+    destinations: list[Destination]
     version: Hashable = None  # Of its file, as last seen.
     # A piece with no block checksums was checked whole in that version, and now a part is wanted.
     trusted: bool = False
@@ -54,17 +54,17 @@ class Need:
 class Chunk:
     """A range of a file: checksum blocks of one piece, or a whole string or variant piece."""
 
-    need: Need
+    read: PieceRead
     start: int
     stop: int
-    wants: Sequence[Want]
+    destinations: Sequence[Destination]
     # The piece's running checksum at the start, and at the end of each block; if they are stored.
     crcs: Sequence[int] = ()
     direct: Bytes | None = None  # The target's own memory, where the bytes can go straight in.
 
     def runs(self) -> Iterator[Box]:
         """The boxes that its bytes hold, in order."""
-        piece, width = self.need.piece, self.need.tensor.dtype.itemsize
+        piece, width = self.read.piece, self.read.tensor.dtype.itemsize
         first, last = (self.start - piece.offset) // width, (self.stop - piece.offset) // width
         return geometry.runs(piece.box, first, last)
 
@@ -73,50 +73,55 @@ class Chunk:
         origin = self.start - self.start % BLOCK_BYTES
         edges = [self.start, *(origin + n * BLOCK_BYTES for n in range(1, len(self.crcs) - 1))]
         for n, (start, stop) in enumerate(itertools.pairwise([*edges, self.stop])):
-            yield Chunk(self.need, start, stop, (), self.crcs[n : n + 2])
+            yield Chunk(self.read, start, stop, (), self.crcs[n : n + 2])
 
 
-def chunks_of(need: Need, most_bytes: int) -> Iterator[Chunk]:
+def chunks_of(read: PieceRead, most_bytes: int) -> Iterator[Chunk]:
     """The ranges to read for one piece, in order. `most_bytes` is a whole number of blocks."""
-    piece, width = need.piece, need.tensor.dtype.itemsize
+    piece, width = read.piece, read.tensor.dtype.itemsize
     end = piece.offset + piece.size
     if not width or (piece.size < _SMALLEST_DIRECT and not piece.block_crcs):
-        yield Chunk(need, piece.offset, end, need.wants, (0, piece.crc) if piece.has_crc else ())
+        yield Chunk(
+            read, piece.offset, end, read.destinations, (0, piece.crc) if piece.has_crc else ()
+        )
         return
     # Blocks follow the file's grid, unless that would cut elements in two.
     origin = piece.offset if piece.offset % width else 0
     first, last = (piece.offset - origin) // BLOCK_BYTES, (end - 1 - origin) // BLOCK_BYTES
     running = [0, *struct.unpack(f"<{len(piece.block_crcs) // 4}I", piece.block_crcs), piece.crc]
     checked_by_block = piece.has_crc and len(running) == last - first + 2
-    if piece.has_crc and not checked_by_block and not need.trusted:
-        need.sums = []
+    if piece.has_crc and not checked_by_block and not read.trusted:
+        read.sums = []
     spans = [
-        _Span(want, *(piece.offset + at * width for at in geometry.flat_span(want.box, piece.box)))
-        for want in need.wants
+        _Span(
+            destination,
+            *(piece.offset + at * width for at in geometry.flat_span(destination.box, piece.box)),
+        )
+        for destination in read.destinations
     ]
-    for numbers, inside in _block_ranges(need, spans, origin, most_bytes // BLOCK_BYTES):
+    for numbers, inside in _block_ranges(read, spans, origin, most_bytes // BLOCK_BYTES):
         start, stop = origin + numbers.start * BLOCK_BYTES, origin + numbers.stop * BLOCK_BYTES
-        chunk = Chunk(need, max(start, piece.offset), min(stop, end), ())
+        chunk = Chunk(read, max(start, piece.offset), min(stop, end), ())
         if checked_by_block:
             chunk.crcs = running[numbers.start - first : numbers.stop - first + 1]
         _aim(chunk, inside)
-        if chunk.wants or need.sums is not None:
+        if chunk.destinations or read.sums is not None:
             yield chunk
 
 
 class _Span(NamedTuple):
     """A want, and the range of the file that it lies in."""
 
-    want: Want
+    destination: Destination
     low: int
     high: int
 
     def has_holes(self, width: int) -> bool:
-        return self.high - self.low != self.want.box.size * width
+        return self.high - self.low != self.destination.box.size * width
 
 
 def _block_ranges(
-    need: Need, spans: Sequence[_Span], origin: int, most: int
+    read: PieceRead, spans: Sequence[_Span], origin: int, most: int
 ) -> Iterator[tuple[range, Sequence[_Span]]]:
     """The numbers of the blocks to read, with the spans that meet them.
 
@@ -126,16 +131,16 @@ def _block_ranges(
     def under(low: int, high: int) -> range:
         return range((low - origin) // BLOCK_BYTES, (high - 1 - origin) // BLOCK_BYTES + 1)
 
-    piece, span = need.piece, spans[0]
-    required = under(piece.offset, piece.offset + piece.size) if need.sums is not None else None
-    wanted = under(span.low, span.high)
+    piece, span = read.piece, spans[0]
+    required = under(piece.offset, piece.offset + piece.size) if read.sums is not None else None
+    covered = under(span.low, span.high)
     if (
         len(spans) == 1
-        and required in (None, wanted)
-        and not span.has_holes(need.tensor.dtype.itemsize)
+        and required in (None, covered)
+        and not span.has_holes(read.tensor.dtype.itemsize)
     ):
-        for start in range(wanted.start - wanted.start % most, wanted.stop, most):
-            yield range(max(start, wanted.start), min(start + most, wanted.stop)), spans
+        for start in range(covered.start - covered.start % most, covered.stop, most):
+            yield range(max(start, covered.start), min(start + most, covered.stop)), spans
         return
     blocks: dict[int, list[_Span]] = {number: [] for number in required or ()}
     for span in spans:
@@ -147,12 +152,12 @@ def _block_ranges(
 
 def _aim(chunk: Chunk, spans: Sequence[_Span]) -> None:
     """Finds the wants that take bytes from a chunk."""
-    dtype, wants = chunk.need.tensor.dtype, []
+    dtype, destinations = chunk.read.tensor.dtype, []
     for span in spans:
-        want, low, high = span
-        out = want.out
+        destination, low, high = span
+        out = destination.out
         if span.has_holes(dtype.itemsize):  # One may cover the whole block.
-            if not any(geometry.intersect(run, want.box) for run in chunk.runs()):
+            if not any(geometry.intersect(run, destination.box) for run in chunk.runs()):
                 continue
         elif (
             len(spans) == 1
@@ -163,8 +168,8 @@ def _aim(chunk: Chunk, spans: Sequence[_Span]) -> None:
             and out.flags.c_contiguous
         ):
             chunk.direct = out.reshape(-1).view(np.uint8)[chunk.start - low : chunk.stop - low]
-        wants.append(want)
-    chunk.wants = wants
+        destinations.append(destination)
+    chunk.destinations = destinations
 
 
 def merge(chunks: Iterable[Chunk], most_bytes: int, gap_bytes: int) -> Iterator[list[Chunk]]:
@@ -172,7 +177,7 @@ def merge(chunks: Iterable[Chunk], most_bytes: int, gap_bytes: int) -> Iterator[
     group: list[Chunk] = []
     for chunk in chunks:
         if group and (
-            chunk.need.piece.shard != group[0].need.piece.shard
+            chunk.read.piece.shard != group[0].read.piece.shard
             or chunk.start - group[-1].stop > gap_bytes
             or chunk.stop - group[0].start > most_bytes
             or not chunk.start % most_bytes  # So that threads share no page of the cache.

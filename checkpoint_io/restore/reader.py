@@ -18,8 +18,8 @@ from checkpoint_io.errors import (
     FormatError,
     explained,
 )
-from checkpoint_io.restore.fetching import VANISHED, Fetcher, Flaw
-from checkpoint_io.restore.ranges import Need, StringSink, Want, chunks_of, merge
+from checkpoint_io.restore.fetching import VANISHED, Fetcher, ReadFailure
+from checkpoint_io.restore.ranges import Destination, PieceRead, StringSink, chunks_of, merge
 from checkpoint_io.runtime.parallel import Bytes, run_jobs
 from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.storage import Location, damage_notes
@@ -177,7 +177,7 @@ class BundleReader:
 
     def _fetch(
         self,
-        needs: Sequence[Need],
+        needs: Sequence[PieceRead],
         meter: Meter | None,
         report: OnDamage,
         threads: int | None,
@@ -185,9 +185,11 @@ class BundleReader:
     ) -> None:
         storage, fetcher = self._storage, self._fetcher
 
-        def on_flaw(flaw: Flaw) -> None:
-            file = self.data_path(flaw.need.piece.shard)
-            report(Damage(file, flaw.need.tensor.key, flaw.box, flaw.problem), flaw.fault)
+        def on_failure(failure: ReadFailure) -> None:
+            file = self.data_path(failure.read.piece.shard)
+            report(
+                Damage(file, failure.read.tensor.key, failure.box, failure.problem), failure.fault
+            )
 
         budget = self.settings.budget
         each = budget.total // (2 * storage.read_threads * storage.copies)  # Half is for staging.
@@ -197,11 +199,11 @@ class BundleReader:
         with explained("read", self.prefix), admitted as workers:
             run_jobs(
                 merge(chunks, read_bytes, storage.gap_bytes),
-                lambda group, scratch: fetcher.fetch(group, scratch, on_flaw, meter, repeats),
+                lambda group, scratch: fetcher.fetch(group, scratch, on_failure, meter, repeats),
                 workers,
             )
         for need in needs:
-            fetcher.conclude(need, on_flaw)
+            fetcher.check_whole_piece(need, on_failure)
         changed = self._changed_under([n for n in needs if n.trusted or not n.piece.has_crc])
         for need in changed:
             if not need.piece.has_crc:
@@ -210,7 +212,7 @@ class BundleReader:
         if changed:
             self._fetch(changed, None, report, threads)
 
-    def _changed_under(self, unchecked: Sequence[Need]) -> list[Need]:
+    def _changed_under(self, unchecked: Sequence[PieceRead]) -> list[PieceRead]:
         """Those reads whose file has changed, as reads that take nothing on trust."""
         self._measure({need.piece.shard for need in unchecked})
         now = [(need, self._stamps[need.piece.shard]) for need in unchecked]
@@ -229,7 +231,7 @@ class BundleReader:
             p.size * part.size // max(p.box.size, 1) for p, part in self.pieces_under(tensor, box)
         )
 
-    def _resolve(self, requests: Iterable[Request], report: OnDamage) -> list[Need]:
+    def _resolve(self, requests: Iterable[Request], report: OnDamage) -> list[PieceRead]:
         """Finds the pieces under each request, in file order, and reports those not there."""
         needs = self._needs(requests, report)
         self._measure({piece.shard for piece in needs} - self._stamps.keys())
@@ -246,8 +248,8 @@ class BundleReader:
             report(Damage(self.data_path(piece.shard), need.tensor.key, piece.box, problem), kind)
         return sorted(present, key=lambda need: (need.piece.shard, need.piece.offset))
 
-    def _needs(self, requests: Iterable[Request], report: OnDamage) -> dict[StoredPiece, Need]:
-        needs: dict[StoredPiece, Need] = {}
+    def _needs(self, requests: Iterable[Request], report: OnDamage) -> dict[StoredPiece, PieceRead]:
+        needs: dict[StoredPiece, PieceRead] = {}
         for key, box, out in requests:
             tensor = self.tensors[key]
             under = self.pieces_under(tensor, box)
@@ -257,9 +259,9 @@ class BundleReader:
                 report(Damage(self._index_path, key, fault.box, problem), Fault.DAMAGED)
             for piece, part in under:
                 if piece not in needs:
-                    needs[piece] = Need(tensor, piece, [])
+                    needs[piece] = PieceRead(tensor, piece, [])
                 view = out if out is None or part is box else out[geometry.index_in(part, box)]
-                needs[piece].wants.append(Want(part, view))
+                needs[piece].destinations.append(Destination(part, view))
         return needs
 
     def pieces_under(self, tensor: StoredTensor, box: Box) -> Sequence[tuple[StoredPiece, Box]]:
