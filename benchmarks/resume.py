@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 import checkpoint_io as cio
-from checkpoint_io.fit.blow_ups import Watch
+from checkpoint_io.fit.divergence import DivergenceCheck
 from checkpoint_io.fit.private.inputs import position_of
 
 EARLY, LATE, EPOCH = 100, 100_000, 100
@@ -86,7 +86,7 @@ def seconds_to_first_step(folder, save_iterator):
 def share_of_check(root, optimizer):
     """The time of the check over that of a synced save, for 256 MiB of weights."""
     layers = [keras.layers.Dense(2048, kernel_initializer="ones") for _ in range(16)]
-    model, watch = keras.Sequential([keras.Input((2048,)), *layers]), Watch()
+    model, watch = keras.Sequential([keras.Input((2048,)), *layers]), DivergenceCheck()
     model.compile(optimizer, "mse")
     model.optimizer.build(model.trainable_variables)
     watch.learn(model)

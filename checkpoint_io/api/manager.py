@@ -13,9 +13,8 @@ from checkpoint_io.api import frameworks
 from checkpoint_io.api.checkpoint import Checkpoint, count_save
 from checkpoint_io.arrays import Array
 from checkpoint_io.keras.objects import AnyCheckpoint, Objects
-from checkpoint_io.manager.arguments import require_ranked, retention_of
 from checkpoint_io.manager.manager import Manager
-from checkpoint_io.manager.retention import Retention
+from checkpoint_io.manager.retention import Retention, require_ranked, retention_of
 from checkpoint_io.options import AnyOptions, CheckpointOptions, copy_options
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.classes import with_base, with_methods

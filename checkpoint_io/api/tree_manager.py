@@ -15,8 +15,8 @@ from checkpoint_io.api.frameworks import arrays_for, in_jax_cluster
 from checkpoint_io.cluster.team import DEFAULT_TIMEOUT
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.formats.bundles import open_prefix
-from checkpoint_io.manager.arguments import require_ranked, retention_of
 from checkpoint_io.manager.manager import Manager
+from checkpoint_io.manager.retention import require_ranked, retention_of
 from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.restore.job import restore

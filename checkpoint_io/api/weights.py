@@ -77,16 +77,17 @@ def _load_from_run(
 ) -> LoadedPath:
     objects = frameworks.objects_for(model)
     manager = open_manager(objects, directory, Retention(), options)
-    note = manager.note()
-    known = note.around(manager.records)
+    mirror_only = manager.mirror_only()
+    known = mirror_only.with_local(manager.records)
     if which == "best":
         for best in Retention.ranking_of(known).ranked(known)[:1]:
-            prefix = note.follow(best) if best in note.records else manager.path(best.name)
+            is_local = best not in mirror_only.records
+            prefix = manager.path(best.name) if is_local else mirror_only.prefix_of(best)
             return _load_checkpoint(model, prefix, options)
         message = f"There is no checkpoint with a monitored metric in {directory}."
         raise CheckpointError(message, Fault.MISSING)
-    if note.ahead:
-        return _load_checkpoint(model, note.follow(note.ahead[-1]), options)
+    if mirror_only.ahead:
+        return _load_checkpoint(model, mirror_only.prefix_of(mirror_only.ahead[-1]), options)
     loaded: list[LoadedPath] = []
     teams = objects.State(Checkpoint(model=model)).teams(options.cluster_timeout)
     manager.restore(lambda prefix: loaded.append(_load_checkpoint(model, prefix, options)), teams)

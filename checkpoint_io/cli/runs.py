@@ -27,14 +27,14 @@ def run_list(args: argparse.Namespace) -> bool:
     rows = [_facts(listed, settings) for run in runs for listed in run.checkpoints]
     ranking = runs[-1].ranking
     for run in runs:
-        if away := {r.name: r for r in [*run.best_elsewhere(1), *run.note.ahead[-1:]]}:
-            log.warning("%s", run.note.refusal(list(away.values())))
+        if away := {r.name: r for r in [*run.best_in_mirror(1), *run.mirror_only.ahead[-1:]]}:
+            log.warning("%s", run.mirror_only.error_for(list(away.values())))
     if args.plot:
         metric_plots.draw(runs[-1], args.plot)
     if args.json:
         mode = ("max" if ranking.maximize else "min") if ranking.metric else None
         report = {"metric": ranking.metric or None, "mode": mode, "checkpoints": rows}
-        mirrored = [record.name for run in runs for record in run.note.records]
+        mirrored = [record.name for run in runs for record in run.mirror_only.records]
         output.print_json({**report, "only_in_mirror": mirrored})
     else:
         _print_table([_HEADINGS, *map(_cells, rows)])

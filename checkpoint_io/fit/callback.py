@@ -7,10 +7,9 @@ import os
 from typing import Any, Literal
 
 from checkpoint_io.api.frameworks import objects_for
-from checkpoint_io.fit.config import Config
+from checkpoint_io.fit.config import Config, Schedule
 from checkpoint_io.fit.private.callbacks import BothKerases
 from checkpoint_io.fit.private.fit_loop import FitLoop
-from checkpoint_io.fit.schedule import Schedule
 from checkpoint_io.fit.session import Session
 from checkpoint_io.keras.private.layers import is_layer
 from checkpoint_io.keras.private.variables import require_supported_backend

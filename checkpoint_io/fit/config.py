@@ -3,12 +3,59 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
+import operator
+import re
+from collections.abc import Iterator
+from typing import Any
 
-from checkpoint_io.fit.schedule import Schedule
+from checkpoint_io.keras.private.layers import direction_of
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.storage import PathLike
 from sharding_policies import log
 from sharding_policies.errors import printable
+
+_DURATION = re.compile(r"(\d+\.?\d*|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hours?)")
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Every so many steps, every so many seconds, or with neither, every epoch."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def parse(cls, save_freq: object) -> Schedule:
+        """Reads the callback's `save_freq`."""
+        seconds = 0.0
+        if isinstance(save_freq, datetime.timedelta):
+            seconds = save_freq.total_seconds()
+        elif isinstance(save_freq, str):
+            if save_freq == "epoch":
+                return cls()
+            if match := _DURATION.fullmatch(save_freq.strip().lower()):
+                seconds = float(match[1]) * _SECONDS[match[2][0]]
+        elif hasattr(save_freq, "__index__") and (steps := operator.index(save_freq)) > 0:
+            return cls(steps=steps)
+        if seconds <= 0:
+            raise ValueError(
+                'save_freq must be "epoch", a positive number of steps, or a time such as "10min", '
+                f"but is {save_freq!r}."
+            )
+        return cls(seconds=seconds)
+
+    @property
+    def each_epoch(self) -> bool:
+        """Whether every epoch ends with a save."""
+        return self.steps is None and self.seconds is None
+
+    def is_due(self, step: int, saved_step: int, seconds_since: float) -> bool:
+        """Whether to save at this step. A call of several steps may pass a multiple."""
+        if self.steps is not None:
+            return step // self.steps > saved_step // self.steps
+        return self.seconds is not None and seconds_since >= self.seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,3 +81,30 @@ class Config:
             print(f"\n{printable(message)}", flush=True)
         else:
             log.info("%s", message)
+
+
+# For metrics that do not state their direction, as in tf_keras.
+_RISING = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "fmeasure")
+_FALLING = ("loss", "error", "mae", "mse", "crossentropy")
+
+
+def maximizes(monitor: str, mode: str, model: Any) -> bool:
+    """Whether a larger value is better. "auto" asks the metric, and then goes by its name."""
+    if mode != "auto":
+        return mode == "max"
+    name = monitor.removeprefix("val_")
+    for metric in _flatten(model.metrics):
+        if metric.name == name and direction_of(metric):
+            return direction_of(metric) == "up"
+    rising, falling = (any(word in name.lower() for word in words) for words in (_RISING, _FALLING))
+    if name.endswith("loss"):
+        return False
+    if rising == falling:
+        raise ValueError(f'Cannot tell which way {monitor!r} improves. Pass mode="min" or "max".')
+    return rising
+
+
+def _flatten(metrics: Any) -> Iterator[Any]:
+    for metric in metrics:
+        yield metric
+        yield from _flatten(getattr(metric, "metrics", ()))

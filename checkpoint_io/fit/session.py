@@ -14,16 +14,21 @@ import numpy as np
 from checkpoint_io.api.checkpoint import Checkpoint
 from checkpoint_io.api.frameworks import objects_for
 from checkpoint_io.api.manager import open_manager, public_manager
-from checkpoint_io.fit import monitor, snapshots
-from checkpoint_io.fit.config import Config
+from checkpoint_io.fit.config import Config, maximizes
 from checkpoint_io.fit.preemption import SigtermGuard
 from checkpoint_io.fit.private import callbacks
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.private.inputs import NoPositionError
 from checkpoint_io.fit.start import Start
-from checkpoint_io.fit.training_state import values_to_save
+from checkpoint_io.fit.training_state import (
+    Snapshot,
+    changed_values,
+    put_back,
+    take_snapshot,
+    values_to_save,
+)
 from checkpoint_io.keras.private.variables import take_back
-from checkpoint_io.manager.arguments import retention_of
+from checkpoint_io.manager.retention import retention_of
 from checkpoint_io.runtime import background
 from sharding_policies import log
 
@@ -64,8 +69,8 @@ class Session(callbacks.BothKerases):
             config.monitor, None if config.mode == "auto" else config.mode == "max"
         )
         self._saves_iterator = config.save_iterator
-        self._last_weights: snapshots.Snapshot = {}  # As training left them.
-        self._before_callbacks: snapshots.Snapshot = {}
+        self._last_weights: Snapshot = {}  # As training left them.
+        self._before_callbacks: Snapshot = {}
         self._preempted = False
         self._owed = False  # A save fell due at the last step of the epoch.
         self._ending = contextlib.ExitStack()
@@ -153,11 +158,11 @@ class Session(callbacks.BothKerases):
                     state = self._objects.State(self._checkpoint)
                     self._manager.sync(state.teams(self._config.options.cluster_timeout))
 
-    def _finish(self, last: snapshots.Snapshot) -> None:
+    def _finish(self, last: Snapshot) -> None:
         """Ends a `fit` that has run its course. `last` has the weights as training left them."""
-        replaced = snapshots.changed(last, self._loop)
+        replaced = changed_values(last, self._loop)
         if self._start.has_returned_weights:
-            snapshots.put_back(replaced, self._trained)
+            put_back(replaced, self._trained)
         elif replaced and self._manager.records[-1].finite:
             self._save_returned_weights(replaced)
         self._start.finish()
@@ -167,17 +172,17 @@ class Session(callbacks.BothKerases):
         with self._objects.errors():
             background.wait(raise_all=True)
 
-    def _snapshot(self) -> snapshots.Snapshot:
+    def _snapshot(self) -> Snapshot:
         """The weights, for telling what the end of `fit` does to them."""
         if self._stepwise or callbacks.may_replace_weights(self._trained, self._loop.callbacks):
             self._ending.enter_context(self._loop.keeping_values())
-            return snapshots.take(self._loop)
+            return take_snapshot(self._loop)
         return {}  # Parameter servers would have to send them all.
 
     def _note_training_weights(self) -> None:
         self._before_callbacks = self._snapshot()
 
-    def _save_returned_weights(self, replaced: snapshots.Snapshot) -> None:
+    def _save_returned_weights(self, replaced: Snapshot) -> None:
         """Saves the last step again, with the weights that `fit` returns as the model's own."""
         step, rules = self._progress.step, self._manager.retention
         best = rules.ranked(self._manager.records)[: rules.best]
@@ -206,7 +211,7 @@ class Session(callbacks.BothKerases):
             )
             return {}, False
         self._wait_for_save()
-        maximize = monitor.maximizes(name, self._config.mode, self._trained)
+        maximize = maximizes(name, self._config.mode, self._trained)
         self._manager.rank_by(name, maximize)
         sign, best = -1 if maximize else 1, self._manager.best
         improved = sign * logs[name] < (sign * best.metrics[name] if best else math.inf)
@@ -215,7 +220,7 @@ class Session(callbacks.BothKerases):
     def _save(
         self,
         metrics: Mapping[str, float],
-        replaced: snapshots.Snapshot | None = None,
+        replaced: Snapshot | None = None,
         number: int | None = None,
     ) -> None:
         step, options = self._progress.step, copy.copy(self._config.options)
@@ -223,7 +228,7 @@ class Session(callbacks.BothKerases):
         take_back(self._trained)
         self._counter.assign_add(1)
         if replaced is None and self._last_weights:
-            replaced = snapshots.changed(self._last_weights, self._loop)
+            replaced = changed_values(self._last_weights, self._loop)
         if replaced:
             options.enable_async = False  # It would copy them first, and `fit` is about to wait.
         extra = values_to_save(

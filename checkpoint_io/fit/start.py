@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,11 +15,10 @@ from checkpoint_io.api.frameworks import objects_for
 from checkpoint_io.api.weights import load_weights
 from checkpoint_io.errors import CorruptCheckpointError
 from checkpoint_io.fit import input_changes
-from checkpoint_io.fit.blow_ups import Watch
 from checkpoint_io.fit.config import Config
+from checkpoint_io.fit.divergence import DivergenceCheck
 from checkpoint_io.fit.private.fit_loop import FitLoop
-from checkpoint_io.fit.progress import Fit, Progress
-from checkpoint_io.fit.runs import Ending, run_of
+from checkpoint_io.fit.progress import Fit, Input, Progress
 from checkpoint_io.fit.training_state import SavedState
 from checkpoint_io.keras.private.layers import is_a
 from checkpoint_io.manager.finding import open_bundle
@@ -24,7 +26,42 @@ from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.records import Record
 from checkpoint_io.options import settings_of
 from checkpoint_io.restore.job import restore
+from checkpoint_io.storage import scheme_of
 from sharding_policies import log
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """How a `fit` left the model and the folder."""
+
+    progress: Progress
+    input: Input
+    latest: Record | None  # The folder's.
+    epochs: int
+    trained: frozenset[int]  # The ids of the trainable weights.
+    optimizer: Callable[[], Any]
+
+
+@dataclasses.dataclass
+class Run:
+    """It holds no reference to the model, which it must not keep alive."""
+
+    fits: list[Fit] = dataclasses.field(default_factory=list)
+    ending: Ending | None = None  # None if the folder is ahead of the model.
+    is_unfinished: bool = False  # Whether a `fit` has begun since then.
+    watch: DivergenceCheck = dataclasses.field(default_factory=DivergenceCheck)
+
+
+_runs: weakref.WeakKeyDictionary[Any, dict[str, Run]] = weakref.WeakKeyDictionary()
+
+
+def run_of(model: Any, directory: str, afresh: bool) -> Run:
+    """The run of this model in this folder, however the folder is spelled."""
+    folder = directory.rstrip("/") if scheme_of(directory) else os.path.realpath(directory)
+    runs = _runs.setdefault(model, {})
+    if afresh or folder not in runs:
+        runs[folder] = Run()
+    return runs[folder]
 
 
 class Start:
@@ -54,7 +91,7 @@ class Start:
             self._go_on(run.ending)
         else:
             self._resume()
-        run.is_unfinished, run.watch = True, Watch()
+        run.is_unfinished, run.watch = True, DivergenceCheck()
         run.watch.learn(loop)
 
     def undo_epoch_begin(self) -> None:

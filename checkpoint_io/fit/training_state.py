@@ -102,6 +102,32 @@ def replaceable(model: Any) -> dict[str, Any]:
     }
 
 
+Snapshot = dict[str, Any]
+
+
+def take_snapshot(loop: FitLoop) -> Snapshot:
+    """The present values."""
+    variables = replaceable(loop.model)
+    return dict(zip(variables, loop.read(list(variables.values())), strict=True))
+
+
+def changed_values(earlier: Snapshot, loop: FitLoop) -> Snapshot:
+    """The part of a snapshot that the model no longer holds."""
+    now = take_snapshot(loop) if earlier else {}
+    return {
+        key: value
+        for key, value in earlier.items()
+        if key in now and not (value.shape == now[key].shape and loop.are_equal(value, now[key]))
+    }
+
+
+def put_back(earlier: Snapshot, model: Any) -> None:
+    """Assigns the values of a snapshot."""
+    variables = replaceable(model)
+    for key, value in earlier.items():
+        variables[key].assign(value)
+
+
 def values_to_save(
     progress: Progress,
     loop: FitLoop,

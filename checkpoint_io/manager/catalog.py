@@ -7,15 +7,14 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from checkpoint_io.bundle import state_file
 from checkpoint_io.bundle.state_file import State
 from checkpoint_io.errors import explained
-from checkpoint_io.manager.records import Entry, Record
+from checkpoint_io.manager.records import Entry, Notes, Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.survey import Survey, is_inside
-from checkpoint_io.manager.unfinished import Unfinished
 from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.storage.base import Folders
 from sharding_policies.errors import listing
@@ -23,6 +22,40 @@ from sharding_policies.errors import listing
 # The prefixes that this process is copying to a mirror. Every manager's retention spares them.
 being_copied: list[str] = []
 _catalogs: weakref.WeakSet[Catalog] = weakref.WeakSet()
+
+
+class Unfinished:
+    """The checkpoints that are ours to retire, although the state file may not list them."""
+
+    def __init__(self) -> None:
+        self._saves: dict[object, Entry] = {}
+        self._retired: dict[object, Sequence[Entry]] = {}  # By the save that the write was for.
+
+    def __bool__(self) -> bool:
+        return bool(self._saves)
+
+    def expect(self, record: Record, held: bool = False, preserved: bool = False) -> None:
+        """Notes a save that is yet to be listed, or one that could not be deleted."""
+        self._saves[record.identity] = Entry(record, time.time(), held, preserved)
+
+    def retiring(self, new: Record, expired: Sequence[Entry]) -> None:
+        """Notes what the write that lists `new` takes off the list."""
+        self._retired[new.identity] = expired
+
+    def missed(self, own: Mapping[str, Entry], notes: Notes) -> dict[str, Entry]:
+        """Those that are in the folder, and of which the state file has no record."""
+        noted = {record.identity for record in notes.records.values()}
+        # If a write did not arrive, it is the user who has taken a checkpoint off the list.
+        retired = [e for new, expired in self._retired.items() if new in noted for e in expired]
+        missed = {}
+        for entry in [*self._saves.values(), *retired]:
+            found = own.get(entry.record.name)
+            is_there = found and found.record.is_same_save(entry.record)
+            if found and is_there and found.record.identity not in noted:
+                missed[entry.record.name] = dataclasses.replace(
+                    entry, record=found.record, preserved=entry.preserved or found.preserved
+                )
+        return missed
 
 
 class Catalog(Survey):

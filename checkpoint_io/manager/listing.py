@@ -11,7 +11,7 @@ from typing import Any
 from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.manager.finding import expand
-from checkpoint_io.manager.mirror import folder_note
+from checkpoint_io.manager.mirror.mirror_only import MirrorOnly
 from checkpoint_io.manager.records import Entry, Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.survey import Survey
@@ -41,12 +41,13 @@ class Run:
     name: str
     ranking: Retention
     checkpoints: Sequence[Listed]
-    note: folder_note.Note  # What only its mirror has.
+    mirror_only: MirrorOnly
     keeps_best: int | None  # How many of the best its rules keep, if they have deleted others.
 
-    def best_elsewhere(self, count: int) -> list[Record]:
+    def best_in_mirror(self, count: int) -> list[Record]:
         """Those of its `count` best that only its mirror has."""
-        return self.note.among_best([each.record for each in self.checkpoints], self.ranking, count)
+        local = [each.record for each in self.checkpoints]
+        return self.mirror_only.among_best(local, self.ranking, count)
 
 
 def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[Run]:
@@ -86,8 +87,8 @@ def _run(folder: Location, name: str) -> Run:
     records = [record for record in survey.view.records if record.name in own]
     rules = survey.noted_rules()
     kept = rules.reasons([e.record for e in own.values() if e.is_listed]) if rules else {}
-    note = folder_note.read(folder, name, survey.contents)
-    known = note.around(records)
+    note = MirrorOnly.read(folder, name, survey.contents)
+    known = note.with_local(records)
     ranking = Retention.ranking_of(known)
     ranks = {r.name: rank for rank, r in enumerate(ranking.ranked(known))}
     latest = next((each for each in survey.view.candidates if each in own), None)

@@ -11,8 +11,9 @@ from collections.abc import Callable, Mapping
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, MismatchError
 from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import folder_note, giving_way, history
+from checkpoint_io.manager.mirror import history, throttle
 from checkpoint_io.manager.mirror.mirror import Mirror
+from checkpoint_io.manager.mirror.mirror_only import MirrorOnly
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.views import View
@@ -142,17 +143,17 @@ class Manager:
     def best(self) -> Record | None:
         """The record with the best metric. The first call warns if a mirror has a better one."""
         if self._heeds_note:
-            self._heeds_note, note = False, self.note()
+            self._heeds_note, note = False, self.mirror_only()
             if better := note.among_best(self.records, self.retention):
-                log.warning("%s", note.refusal(better, "Pass mirror= to count it."))
+                log.warning("%s", note.error_for(better, "Pass mirror= to count it."))
         return next(iter(self.retention.ranked(self.records)), None)
 
-    def note(self) -> folder_note.Note:
+    def mirror_only(self) -> MirrorOnly:
         """What the folder says that it lacks, for a reader that has not been given the mirror."""
         if not isinstance(self._files, Storage):
-            return folder_note.Note()
+            return MirrorOnly()
         local = Location(self._files, self._folder)
-        return folder_note.read(local, self.name, self.catalog.contents)
+        return MirrorOnly.read(local, self.name, self.catalog.contents)
 
     def rank_by(self, metric: str | None = None, maximize: bool | None = None) -> None:
         """Sets the ranking. What is None follows the newest checkpoint that has a score."""
@@ -222,7 +223,7 @@ class Manager:
 
             return finish
 
-        with giving_way.saving():
+        with throttle.saving():
             background.save(prepare, prefix, options.enable_async)
         return prefix
 

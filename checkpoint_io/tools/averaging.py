@@ -100,13 +100,14 @@ def _chosen(
         kind = "finite and from its last start" if start else "finite"
         chosen = usable[-count:]
         first = chosen[0].record if len(chosen) == count else None
-        if away := [r for r in run.note.records if r.finite and not (first and is_after(first, r))]:
-            raise run.note.refusal(away[-count:])
+        mirrored = run.mirror_only.records
+        if away := [r for r in mirrored if r.finite and not (first and is_after(first, r))]:
+            raise run.mirror_only.error_for(away[-count:])
     else:
         usable, kind = [each for each in run.checkpoints if each.rank is not None], "scored"
         chosen = [each for each in usable if (each.rank or 0) < count]
-        if away := run.best_elsewhere(count):
-            raise run.note.refusal(away)
+        if away := run.best_in_mirror(count):
+            raise run.mirror_only.error_for(away)
         if run.keeps_best is not None and run.keeps_best < count <= len(usable):
             log.warning(
                 "The run keeps %d of its best, so these are only the best that are left: %s.",

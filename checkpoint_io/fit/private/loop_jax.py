@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from checkpoint_io.arrays import Array
-from checkpoint_io.fit.non_finite import WITH_INFINITY, odd_in_array
+from checkpoint_io.fit.divergence import WITH_INFINITY, odd_in_array
 from checkpoint_io.fit.private import inputs
 from checkpoint_io.fit.private.fit_loop import discard
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop

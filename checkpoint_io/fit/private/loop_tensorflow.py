@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from checkpoint_io.arrays import Array
-from checkpoint_io.fit.non_finite import ABOVE, BELOW, NAN, WITH_INFINITY, odd_in_array
+from checkpoint_io.fit.divergence import ABOVE, BELOW, NAN, WITH_INFINITY, odd_in_array
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
 from checkpoint_io.keras.types import Variable

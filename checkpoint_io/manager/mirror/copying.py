@@ -8,12 +8,12 @@ import os
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, FormatError
 from checkpoint_io.manager import catalog
 from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import folder_note, history, place
+from checkpoint_io.manager.mirror import history, mirror_only, mounts
 from checkpoint_io.manager.mirror.catalog import MirrorCatalog
-from checkpoint_io.manager.mirror.courier import FinalError, OutdatedError
-from checkpoint_io.manager.mirror.giving_way import Patience
 from checkpoint_io.manager.mirror.history import Save
+from checkpoint_io.manager.mirror.replicator import FinalError, OutdatedError
 from checkpoint_io.manager.mirror.sending import send
+from checkpoint_io.manager.mirror.throttle import Patience
 from checkpoint_io.manager.records import Entry, Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.views import Contents
@@ -37,14 +37,14 @@ class Goal:
 
 
 class Copier:
-    """The two ends of a mirror. Only `look` and `note` are for other threads than the courier's."""
+    """Copies checkpoints from a local folder to its mirror, one in each `step`."""
 
     def __init__(
         self, local: Location, own: Catalog, mirror: Location, name: str, settings: Settings
     ) -> None:
         self._local, self._own, self._mirror, self._name = local, own, mirror, name
         self._budget = settings.budget.total // 4  # It runs beside the next save.
-        self.mount = place.Mount(local, mirror)
+        self.mount = mounts.Mount(local, mirror)
         self.catalog: MirrorCatalog | None = None
         self.damaged_there: set[str] = set()
         self.unsound: dict[object, str] = {}  # What is wrong with a local save, by its identity.
@@ -149,7 +149,7 @@ class Copier:
             if theirs and not ours and (name in kept or theirs.preserved or not theirs.is_listed)
         ]
         try:
-            folder_note.write(self._local, self._name, records[-1].origin[1] if away else "", away)
+            mirror_only.write(self._local, self._name, records[-1].origin[1] if away else "", away)
         except CheckpointError as error:
             message = "The folder may not show that the mirror has other checkpoints. %s"
             log.warning(message, error, once=True)

@@ -11,13 +11,12 @@ from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.manager.catalog import Catalog
 from checkpoint_io.manager.mirror import history
 from checkpoint_io.manager.mirror.copying import Copier, Goal, strangers
-from checkpoint_io.manager.mirror.courier import Courier, Step
-from checkpoint_io.manager.mirror.place import check_apart
+from checkpoint_io.manager.mirror.replicator import Courier, Step
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.views import Contents, View
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import Location, PathLike, as_given, can_save, locate
+from checkpoint_io.storage import Location, PathLike, as_given, can_save, locate, scheme_of
 from sharding_policies.errors import printable
 
 
@@ -32,7 +31,7 @@ class Mirror:
         if not (can_save(self.location.path) and can_save(local.path)):
             both = f"{local.path} and its mirror {self.location.path}"
             raise ValueError(printable(f"Of {both}, one can only be read."))
-        check_apart(local, self.location, name)
+        _require_separate(local, self.location, name)
         self._copier = Copier(local, catalog, self.location, name, settings)
         self._courier = Courier(self, self.location.path.rstrip("/"))
         self._seen: Contents | None = None  # At the caller's last look.
@@ -170,3 +169,14 @@ class Mirror:
             raise CheckpointError(
                 f"The mirror {where} lacks a checkpoint. {damage[0]}", Fault.DAMAGED
             )
+
+
+def _require_separate(local: Location, mirror: Location, name: str) -> None:
+    """Refuses a mirror that would vanish along with the folder."""
+    folder, second = (os.path.join(p.storage.real_path(p.path), "") for p in (local, mirror))
+    if second.startswith(folder):
+        raise ValueError(
+            printable(f"The mirror {mirror.path} must be outside the folder {local.path}.")
+        )
+    if scheme_of(name) or os.path.isabs(name) or ".." in name.split(os.sep):
+        raise ValueError(f"With a mirror, checkpoints must be inside the folder; {name!r} is not.")

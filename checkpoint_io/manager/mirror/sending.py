@@ -12,8 +12,8 @@ from checkpoint_io.bundle import checksums
 from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
 from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.manager.mirror.giving_way import Patience
 from checkpoint_io.manager.mirror.reusing import reuse_files
+from checkpoint_io.manager.mirror.throttle import Patience
 from checkpoint_io.restore.fetching import VANISHED
 from checkpoint_io.restore.reader import BundleReader, Damage
 from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs

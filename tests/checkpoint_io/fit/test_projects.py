@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from checkpoint_io.fit.blow_ups import Watch
+from checkpoint_io.fit.divergence import DivergenceCheck
 from checkpoint_io.fit.private import fit_loop
 from tests.support.arrays import bits
 from tests.support.training import Interrupted
@@ -346,7 +346,7 @@ def test_what_counts_as_a_blow_up(dtype):
         (False, [1, 1], [1, inf], False),
         (False, [inf, 1], [inf, 2], True),
     ]:
-        layer, watch = keras.Layer(), Watch()
+        layer, watch = keras.Layer(), DivergenceCheck()
         weight = layer.add_weight(shape=(2,), initializer="zeros", dtype=dtype, trainable=trainable)
         layer.built = True
         weight.assign(tf.constant(before, dtype))

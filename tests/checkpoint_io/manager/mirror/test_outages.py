@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import checkpoint_io as cio
-from checkpoint_io.manager.mirror import copying, courier, giving_way, place
+from checkpoint_io.manager.mirror import copying, mounts, replicator, throttle
 from harness import loopback
 from tests.support.files import data_files, flip, on_disk
 from tests.support.mirror import save, stalled, stock_value, value
@@ -85,7 +85,7 @@ def test_an_outage_holds_nothing_up_and_is_made_good(places, moto_store, warning
         loopback.Proxy(
             moto_store.options["endpoint_url"], lambda *_: 403 if is_down.is_set() else None
         ) as proxy,
-        mock.patch.multiple(courier, FIRST_PAUSE=0.05, LONGEST_PAUSE=0.05),
+        mock.patch.multiple(replicator, FIRST_PAUSE=0.05, LONGEST_PAUSE=0.05),
     ):
         options = cio.CheckpointOptions(storage_options=moto_store.through(proxy.url).options)
         settings = {"mirror": moto_store.folder, "options": options, "keep_every": 2}
@@ -127,7 +127,7 @@ def test_it_catches_up_after_a_restart_without_being_asked(places):
 
 def test_a_dropped_manager_stops_trying(places):
     places.mirror.write_text("in the way")
-    with mock.patch.multiple(courier, FIRST_PAUSE=0.01, LONGEST_PAUSE=0.01):
+    with mock.patch.multiple(replicator, FIRST_PAUSE=0.01, LONGEST_PAUSE=0.01):
         before = set(threading.enumerate())
         manager = places.manager()
         with pytest.raises(cio.CheckpointError, match="Not a directory"):
@@ -176,9 +176,9 @@ def test_a_mount_point_with_nothing_mounted(places, tmp_path, monkeypatch, sign)
     if sign == "fstab":
         escaped = str(point).replace(" ", r"\040")
         (tmp_path / "fstab").write_text(f"# A comment\n\nserver:/x {escaped} nfs defaults 0 0\n")
-        monkeypatch.setattr(place, "FSTAB", tmp_path / "fstab")
+        monkeypatch.setattr(mounts, "FSTAB", tmp_path / "fstab")
     if sign == "root":
-        monkeypatch.setattr(place, "MOUNT_ROOTS", [str(point.parent)])
+        monkeypatch.setattr(mounts, "MOUNT_ROOTS", [str(point.parent)])
     mirror = point if sign in ("fstab", "note") else point / "run"
     if sign == "note":
         with mock.patch("os.path.ismount", lambda path: str(path) in ("/", str(point))):
@@ -240,8 +240,8 @@ def test_a_mirror_that_vanishes_after_a_restore_is_not_made_anew(places):
 
 
 def test_a_folder_that_takes_no_note_is_copied(places, warnings_logged):
-    (places.local / place.NOTE).mkdir(parents=True)
-    with mock.patch.object(place.Mount, "_noted", return_value=None):
+    (places.local / mounts.NOTE).mkdir(parents=True)
+    with mock.patch.object(mounts.Mount, "_noted", return_value=None):
         save(places.resumed(), 1, 2)
     assert places.in_mirror() == {1: 1, 2: 2}
     assert ["may not notice" in warning for warning in warnings_logged()] == [True]
@@ -317,10 +317,10 @@ def test_ctrl_c_ends_the_wait_and_a_handler_may_save(places):
 
 def test_a_copy_gives_way_to_a_save_but_not_for_ever(places):
     manager = places.manager()
-    with giving_way.saving():
-        with mock.patch.object(giving_way, "_FIRST_ALLOWANCE", 0.02):
+    with throttle.saving():
+        with mock.patch.object(throttle, "_FIRST_ALLOWANCE", 0.02):
             save(manager, 1)
-        with mock.patch.object(giving_way, "_FIRST_ALLOWANCE", 60):
+        with mock.patch.object(throttle, "_FIRST_ALLOWANCE", 60):
             save(manager, 2, sync=False)
             time.sleep(0.2)
         assert places.in_mirror() == {1: 1}

@@ -23,39 +23,61 @@ from sharding_policies.errors import listing
 
 
 @dataclasses.dataclass(frozen=True)
-class Note:
+class MirrorOnly:
     """What a folder lacks. Each record has its prefix in the mirror for a name."""
 
     path: str = ""
     behind: Sequence[Record] = ()  # Older than the folder's newest checkpoint.
     ahead: Sequence[Record] = ()
 
+    @classmethod
+    def read(cls, local: Location, name: str, contents: Contents) -> MirrorOnly:
+        """Reads the file of the manager `name`, less what a folder with `contents` outdates."""
+        path = _path(local, name)
+        run, *lines = _text(local, path).splitlines() or [""]
+        own = [entry.record for entry in contents.entries]
+        if own and run not in map(json.dumps, contents.runs):
+            return cls(path)
+        saves = {(record.time, record.order) for record in own}
+        behind, ahead = [], []
+        for line in filter(None, lines):
+            record = Record.from_json(line)
+            if record is None or (record.time, record.order) in saves:
+                continue
+            if own and not history.is_after(record, own[-1]):
+                behind.append(record)
+            elif not own or own[-1].time < record.time:  # Else the folder has gone on without it.
+                ahead.append(record)
+        return cls(path, behind, ahead)
+
     @property
     def records(self) -> list[Record]:
         """All of them, oldest first."""
         return [*self.behind, *self.ahead]
 
-    def around(self, own: Sequence[Record]) -> list[Record]:
+    def with_local(self, own: Sequence[Record]) -> list[Record]:
         """These with the folder's `own` between them."""
         return [*self.behind, *own, *self.ahead]
 
     def among_best(self, own: Sequence[Record], ranking: Retention, count: int = 1) -> list[Record]:
-        """Those of these that are among the `count` best, together with the folder's `own`."""
+        """The mirror-only records among the `count` best of the whole run."""
         noted = self.records
-        return [record for record in ranking.ranked(self.around(own))[:count] if record in noted]
+        return [
+            record for record in ranking.ranked(self.with_local(own))[:count] if record in noted
+        ]
 
-    def follow(self, record: Record) -> str:
+    def prefix_of(self, record: Record) -> str:
         """The prefix of a noted checkpoint, if it is still there. A note never leads to a URL."""
         if scheme_of(record.name):
-            raise self.refusal([record])
+            raise self.error_for([record])
         place = locate(record.name, None)
         with explained("read", place.path), contextlib.suppress(FileNotFoundError, FormatError):
             found = Record.from_json(place.storage.header(place.path).record)
             if found and found.is_same_save(record):
                 return place.path
-        raise self.refusal([record], "That save is no longer there.")
+        raise self.error_for([record], "That save is no longer there.")
 
-    def refusal(
+    def error_for(
         self, records: Sequence[Record], advice: str = "Read the mirror instead."
     ) -> CheckpointError:
         """The error for a reader that needs these noted checkpoints."""
@@ -67,24 +89,6 @@ class Note:
             ),
             Fault.MISSING,
         )
-
-
-def read(local: Location, name: str, contents: Contents) -> Note:
-    """The note of the manager `name`, as far as it still holds for a folder with `contents`."""
-    path = _path(local, name)
-    run, *lines = _text(local, path).splitlines() or [""]
-    own = [entry.record for entry in contents.entries]
-    if own and run not in map(json.dumps, contents.runs):
-        return Note(path)
-    saves = {(record.time, record.order) for record in own}
-    noted = filter(None, map(Record.from_json, filter(None, lines)))
-    behind, ahead = [], []
-    for record in (record for record in noted if (record.time, record.order) not in saves):
-        if own and not history.is_after(record, own[-1]):
-            behind.append(record)
-        elif not own or own[-1].time < record.time:  # Or the folder has gone on without them.
-            ahead.append(record)
-    return Note(path, behind, ahead)
 
 
 def write(local: Location, name: str, run: str, records: Sequence[Record]) -> None:

@@ -140,15 +140,15 @@ class _Process:
         """A forked child leaves its parent's copies to the parent."""
         self.is_exiting = False
         self.turns: dict[str, threading.Lock] = {}
-        for courier in self.couriers:
-            courier.reset()
+        for replicator in self.couriers:
+            replicator.reset()
 
     def finish(self) -> None:
         """Gives each mirror that is behind one more try."""
         self.is_exiting = True
         background.wait_before_executors_stop()
-        for courier in list(self.couriers):
-            courier.finish()
+        for replicator in list(self.couriers):
+            replicator.finish()
 
 
 _process = _Process()

@@ -13,22 +13,10 @@ from checkpoint_io.bundle import state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.storage import Location, scheme_of
 from sharding_policies import log
-from sharding_policies.errors import printable
 
 NOTE = ".shardwright-mirror"  # In the local folder: the last `_Sighting` of the mirror.
 FSTAB = "/etc/fstab"
 MOUNT_ROOTS = ("/mnt", "/media", "/Volumes")
-
-
-def check_apart(local: Location, mirror: Location, name: str) -> None:
-    """Refuses a mirror that would vanish along with the folder."""
-    folder, second = (os.path.join(p.storage.real_path(p.path), "") for p in (local, mirror))
-    if second.startswith(folder):
-        raise ValueError(
-            printable(f"The mirror {mirror.path} must be outside the folder {local.path}.")
-        )
-    if scheme_of(name) or os.path.isabs(name) or ".." in name.split(os.sep):
-        raise ValueError(f"With a mirror, checkpoints must be inside the folder; {name!r} is not.")
 
 
 class _Sighting(NamedTuple):
