@@ -87,7 +87,7 @@ class CheckpointReader:
 
     def _match(self, key: str) -> Match:
         if key not in self._matches:
-            near = self._matcher.near(key)
+            near = self._matcher.closest_key(key)
             hint = f" Did you mean {near}?" if near else ""
             message = f"{self._bundle.prefix} has no tensor {key}.{hint}"
             raise MismatchError(message, Fault.MISSING)

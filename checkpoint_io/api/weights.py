@@ -11,7 +11,7 @@ from checkpoint_io.api.manager import open_manager
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.formats import keras_files
-from checkpoint_io.keras.private.layers import is_layer
+from checkpoint_io.keras.private.layers import is_keras3_layer
 from checkpoint_io.keras.types import Layer
 from checkpoint_io.keras.weights import from_h5, keras2, keras2_h5
 from checkpoint_io.keras.weights.assigning import assign
@@ -147,7 +147,7 @@ def import_keras2_weights(
             then.
         CheckpointError: If the path cannot be read.
     """
-    if not is_layer(model) or not model.built:
+    if not is_keras3_layer(model) or not model.built:
         raise ValueError(
             "Pass a Keras 3 model that is built: call it on a batch, or give it an Input."
         )

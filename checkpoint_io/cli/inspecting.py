@@ -179,7 +179,7 @@ def _find(reader: BundleReader, name: str) -> StoredTensor:
     near = list(names.values()) if len(set(names.values())) == len(keys) else keys
     if not keys:
         close = difflib.get_close_matches(name, set(names.values()), n=1)
-        near = close or list(filter(None, [Matcher(reader, None).near(name)]))
+        near = close or list(filter(None, [Matcher(reader, None).closest_key(name)]))
     hint = f" Did you mean {listing([output.short(key) for key in near])}?" if near else ""
     raise UsageError(f"{'Several tensors match' if keys else 'No tensor matches'} {name!r}.{hint}")
 

@@ -11,7 +11,7 @@ from checkpoint_io.fit.config import Config, Schedule
 from checkpoint_io.fit.private.callbacks import BothKerases
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.session import Session
-from checkpoint_io.keras.private.layers import is_layer
+from checkpoint_io.keras.private.layers import is_keras3_layer
 from checkpoint_io.keras.private.variables import require_supported_backend
 from checkpoint_io.keras.types import Layer
 from checkpoint_io.options import copy_options
@@ -112,7 +112,7 @@ class ShardedCheckpoint(BothKerases):
 
 def _loop_of(model: Layer) -> FitLoop:
     """The `fit` under way. Only the framework in use is imported."""
-    if not is_layer(model):
+    if not is_keras3_layer(model):
         from checkpoint_io.fit.private.loop_tf_keras import TfKerasLoop
 
         return TfKerasLoop(model)

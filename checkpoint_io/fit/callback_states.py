@@ -10,7 +10,7 @@ import numpy as np
 
 from checkpoint_io.fit.private.callbacks import FIELDS, written_by
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
-from checkpoint_io.keras.private.layers import is_a
+from checkpoint_io.keras.private.layers import inherits_from
 
 _GET, _SET = "get_checkpoint_state", "set_checkpoint_state"
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple}
@@ -21,14 +21,14 @@ def _built_in(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any, Sequence[str
     counts: collections.Counter[str] = collections.Counter()
     for callback in callbacks:
         for kind, fields in FIELDS.items():
-            if is_a(callback, kind, or_namesake=True):
+            if inherits_from(callback, kind, any_package=True):
                 name = f"{kind}:{getattr(callback, 'monitor', '')}"
                 counts[name] += 1
                 yield f"{name}:{counts[name]}", callback, fields
 
 
 def _empties_its_file(callback: Any) -> bool:
-    return is_a(callback, "CSVLogger") and not callback.append
+    return inherits_from(callback, "CSVLogger") and not callback.append
 
 
 def built_in(callbacks: Sequence[Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from checkpoint_io.fit.training_state import (
     take_snapshot,
     values_to_save,
 )
-from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.keras.private.variables import sync_jax_state
 from checkpoint_io.manager.retention import retention_of
 from checkpoint_io.runtime import background
 from sharding_policies import log
@@ -225,7 +225,7 @@ class Session(callbacks.BothKerases):
     ) -> None:
         step, options = self._progress.step, copy.copy(self._config.options)
         self._wait_for_save()
-        take_back(self._trained)
+        sync_jax_state(self._trained)
         self._counter.assign_add(1)
         if replaced is None and self._last_weights:
             replaced = changed_values(self._last_weights, self._loop)

@@ -20,7 +20,7 @@ from checkpoint_io.fit.divergence import DivergenceCheck
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.progress import Fit, Input, Progress
 from checkpoint_io.fit.training_state import SavedState
-from checkpoint_io.keras.private.layers import is_a
+from checkpoint_io.keras.private.layers import inherits_from
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.manager.manager import Manager
 from checkpoint_io.manager.records import Record
@@ -137,7 +137,7 @@ class Start:
         return Fit(self._call(), copy.deepcopy(self.progress.history), epochs, logs)
 
     def _histories(self) -> list[Any]:
-        return [callback for callback in self._loop.callbacks if is_a(callback, "History")]
+        return [callback for callback in self._loop.callbacks if inherits_from(callback, "History")]
 
     def _call(self) -> list[int]:
         return [self._epochs, len(self._trained())]
@@ -171,7 +171,9 @@ class Start:
             if is_same and (path := self._manager.latest):
                 with self._objects.errors():
                     state = SavedState(open_bundle(path, settings_of(config.options)))
-                state.restore_built_in([c for c in loop.callbacks if not is_a(c, "SwapEMAWeights")])
+                state.restore_built_in(
+                    [c for c in loop.callbacks if not inherits_from(c, "SwapEMAWeights")]
+                )
             if ending.input.steps_per_epoch and ending.input == loop.input():
                 loop.seek(at, config.replay_input, self._position(state))
                 return
@@ -209,7 +211,7 @@ class Start:
             return
         if at.stopped:
             at.stopped = False
-            for stopper in (c for c in loop.callbacks if is_a(c, "EarlyStopping")):
+            for stopper in (c for c in loop.callbacks if inherits_from(c, "EarlyStopping")):
                 stopper.wait = stopper.stopped_epoch = 0
         if at.calls:
             optimizers = getattr(self._model.optimizer, "optimizers", [self._model.optimizer])

@@ -105,7 +105,7 @@ def leads_to_optimizer(graph: Any, child: Any) -> bool:
     return child.local_name == "optimizer" or is_optimizer(graph.nodes[child.node_id])
 
 
-def members_of(graph: Any, number: int, name: str) -> dict[int, int]:
+def nodes_in_list(graph: Any, number: int, name: str) -> dict[int, int]:
     """The nodes in a node's list of that name, by their index."""
     lists = (graph.nodes[c.node_id] for c in graph.nodes[number].children if c.local_name == name)
     edges = (child for node in lists for child in node.children)
@@ -118,7 +118,7 @@ def variables_of(graph: Any, optimizer: int) -> list[int]:
     """The nodes of an optimizer's variables."""
     node = graph.nodes[optimizer]
     found = [
-        *members_of(graph, optimizer, "_variables").values(),
+        *nodes_in_list(graph, optimizer, "_variables").values(),
         *(slot.slot_variable_node_id for slot in node.slot_variables),
         *(child.node_id for child in node.children),
     ]
@@ -146,11 +146,11 @@ def slot_owners(graph: Any, optimizer: int) -> dict[int, int]:
     if noted := note_of(node).get("paths"):
         pairs = ((_node(graph, slot), _node(graph, weight)) for slot, weight in noted.items())
         return dict(pairs)
-    slots = {n: full_name(graph, n) for n in members_of(graph, optimizer, "_variables").values()}
-    trained = members_of(graph, optimizer, "_trainable_variables")
+    slots = {n: full_name(graph, n) for n in nodes_in_list(graph, optimizer, "_variables").values()}
+    trained = nodes_in_list(graph, optimizer, "_trainable_variables")
     weights = trained.values() or [n for n in range(len(graph.nodes)) if n not in slots]
     lists = [
-        members_of(graph, optimizer, child.local_name)
+        nodes_in_list(graph, optimizer, child.local_name)
         for child in node.children
         if child.local_name not in ("_variables", "_trainable_variables")
     ]

@@ -11,11 +11,11 @@ from checkpoint_io.arrays import Array
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.jax.arrays import JAX_ARRAYS
 from checkpoint_io.jax.targets import JaxTarget
+from checkpoint_io.keras.loader import LoadStatus
 from checkpoint_io.keras.objects import AnyCheckpoint, Objects, Status
 from checkpoint_io.keras.private.layers import is_keras_variable, is_uninitialized
-from checkpoint_io.keras.private.variables import let_go, value_of
+from checkpoint_io.keras.private.variables import release_value, value_of
 from checkpoint_io.keras.state import KerasState
-from checkpoint_io.keras.status import LoadStatus
 from checkpoint_io.keras.types import Variable
 from checkpoint_io.keras.walk import KerasRoot, walk
 from checkpoint_io.options import CheckpointOptions
@@ -46,7 +46,7 @@ class _VariableTarget(Composite):
     def open(self) -> Sequence[Target]:
         if self._frees_first:
             self._is_empty = True
-            let_go(self._variable)
+            release_value(self._variable)
             # glibc keeps what XLA's threads freed for those threads, so new arrays would add to it.
             if trim := getattr(libc(), "malloc_trim", None):
                 trim(0)

@@ -7,21 +7,29 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from checkpoint_io.bundle import graphs, protos
-from checkpoint_io.formats.keras_graph import KERAS_STATE, is_seed, leads_to_optimizer
+from checkpoint_io.formats.keras_graph import (
+    KERAS_STATE,
+    full_name,
+    is_seed,
+    key_of,
+    leads_to_optimizer,
+)
 from checkpoint_io.keras import walk
+from checkpoint_io.keras.graph.completeness import report_of, unpaired_in
 from checkpoint_io.keras.graph.loader import Loader
-from checkpoint_io.keras.private.layers import is_keras_variable, is_layer
+from checkpoint_io.keras.private.layers import is_keras3_layer, is_keras_variable
 from checkpoint_io.keras.private.patching import after_call
 from checkpoint_io.keras.private.tracking import is_trackable
-from checkpoint_io.keras.private.variables import take_back, value_of
-from checkpoint_io.keras.status import LoadStatus
+from checkpoint_io.keras.private.variables import sync_jax_state, value_of
 from checkpoint_io.keras.types import Variable
 from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.filling import verifies_first
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.object_graph import Item, ObjectGraph
 from checkpoint_io.transfer.targets import Match, Target
 from sharding_policies import dtypes
+from sharding_policies.errors import listing
 
 # Makes the target for a variable, given `in_place` and whether checksums are checked first.
 VariableTarget = Callable[[Match, Variable, bool, bool], Target]
@@ -42,7 +50,7 @@ class KerasLoader(Loader):
         self._is_withdrawn = False
 
     def gather(self, checkpoint: Any, weights_only: bool) -> LoadStatus:
-        walk.require_all_reached(checkpoint)
+        walk.require_all_reachable(checkpoint)
         self._checkpoint = checkpoint
         self._open_graph(protos.Graph, weights_only)
         if "save_counter" in graphs.edges_of(self.graph)[0] and not weights_only:
@@ -77,8 +85,8 @@ class KerasLoader(Loader):
             # These are a lookup layer's tallies for `adapt`. Its vocabulary has a key of its own.
             for key in [key for key in self.matcher.available if key.startswith(tuple(keys))]:
                 self.matcher.match(key)
-        elif is_layer(obj):
-            take_back(obj)
+        elif is_keras3_layer(obj):
+            sync_jax_state(obj)
         return number
 
     def _follow(self, paired: list[int], again: bool = False) -> None:
@@ -97,7 +105,7 @@ class KerasLoader(Loader):
                     continue
                 if edge.local_name in children:
                     queue.append(self._pair(edge.node_id, children[edge.local_name]))
-                elif is_layer(obj) and not again:
+                elif is_keras3_layer(obj) and not again:
                     self._note_absent(number, edge)
 
     def _note_absent(self, number: int, edge: Any) -> None:
@@ -142,3 +150,49 @@ class KerasLoader(Loader):
             if self.keras is not None:
                 self.keras.settle()
             self._restore_deferred()
+
+
+class LoadStatus:
+    """Like TensorFlow's, its assertions cover the object graph. `report` covers everything."""
+
+    def __init__(self, loader: Loader | None) -> None:
+        self._found = loader
+
+    @property
+    def _loader(self) -> Loader:
+        if self._found is None:
+            raise AssertionError("The path was None, so nothing was restored.")
+        return self._found
+
+    @property
+    def report(self) -> RestoreReport:
+        """What has been loaded, renamed, cast and resized so far, and what is missing or unused."""
+        return report_of(self._loader)
+
+    def expect_partial(self) -> LoadStatus:
+        """Changes nothing, since unused values give no warning here."""
+        return self
+
+    def assert_nontrivial_match(self) -> LoadStatus:
+        """Raises an `AssertionError` unless something has been restored."""
+        if not self._loader.matcher.report().loaded:
+            raise AssertionError("Nothing in the checkpoint has matched a variable.")
+        return self
+
+    def assert_existing_objects_matched(self) -> LoadStatus:
+        """Raises an `AssertionError` unless every variable has found a value."""
+        unpaired = (info for _, info in unpaired_in(self._loader))
+        if names := [info.name for info in unpaired if KERAS_STATE not in info.key]:
+            raise AssertionError(
+                f"The checkpoint has no values for {listing(list(map(repr, names)))}."
+            )
+        return self
+
+    def assert_consumed(self) -> LoadStatus:
+        """Raises an `AssertionError` unless, besides, every value has found a variable."""
+        self.assert_existing_objects_matched()
+        graph, paired = self._loader.graph, self._loader.objects
+        left = [n for n, node in enumerate(graph.nodes) if node.attributes and n not in paired]
+        if names := [full_name(graph, number) or key_of(graph, number) for number in left]:
+            raise AssertionError(f"Nothing has taken the saved {listing(list(map(repr, names)))}.")
+        return self

@@ -16,7 +16,7 @@ from checkpoint_io.keras.private.optimizers import variables_in
 from checkpoint_io.keras.private.tracking import is_optimizer
 from checkpoint_io.keras.private.variables import value_of
 from checkpoint_io.keras.types import Variable
-from checkpoint_io.keras.walk import require_all_reached, variable_items, walk
+from checkpoint_io.keras.walk import require_all_reachable, variable_items, walk
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.save.state import Capture, CaptureContext, NamedArrays, Teams
@@ -47,7 +47,7 @@ class KerasState(ObjectState):
 
     def capture(self, context: CaptureContext) -> Capture:
         _refuse_io_device(context.options)
-        require_all_reached(self.checkpoint)
+        require_all_reachable(self.checkpoint)
         graph = walk(self.checkpoint)
         missed.add_missed(graph, variable_items)
         counters = {id(vars(self.checkpoint).get("save_counter"))}

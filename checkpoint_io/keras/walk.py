@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from checkpoint_io.bundle import protos
-from checkpoint_io.keras.graph.given import require_reached
-from checkpoint_io.keras.private.layers import is_keras_variable, is_layer
+from checkpoint_io.keras.graph.missed import require_reachable
+from checkpoint_io.keras.private.layers import is_keras3_layer, is_keras_variable
 from checkpoint_io.keras.private.tracking import (
     ANY_CONTAINER,
     Root,
@@ -17,7 +17,7 @@ from checkpoint_io.keras.private.tracking import (
     is_node_on_jax,
     is_trackable,
 )
-from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.keras.private.variables import sync_jax_state
 from checkpoint_io.keras.types import Variable
 from checkpoint_io.restore.object_graph import VALUE, VALUE_SUFFIX, Item, ObjectGraph
 
@@ -28,7 +28,7 @@ class KerasRoot(Root):
     def __init__(self, root: Any = None, **kwargs: Any) -> None:
         given = kwargs if root is None else {**kwargs, "root": root}
         vars(self).update(sorted(given.items()))
-        require_all_reached(self)
+        require_all_reachable(self)
         for name, value in given.items():
             if not is_node_on_jax(value) and not isinstance(value, ANY_CONTAINER):
                 raise ValueError(
@@ -44,13 +44,13 @@ class KerasRoot(Root):
         return keras.Variable("zeros", (), "int32", trainable=False, name="save_counter")
 
 
-def require_all_reached(checkpoint: Any) -> None:
+def require_all_reachable(checkpoint: Any) -> None:
     """Refuses a checkpoint with state that its graph would leave out, of whatever framework."""
 
     def is_state(obj: Any) -> bool:
         return is_keras_state(obj) or is_trackable(obj) or hasattr(obj, "__array__")
 
-    require_reached(checkpoint, is_node_on_jax, is_state)
+    require_reachable(checkpoint, is_node_on_jax, is_state)
 
 
 def root_of(checkpoint: Any) -> Any:
@@ -73,8 +73,8 @@ def walk(checkpoint: Any) -> ObjectGraph:
     """Describes all that a checkpoint reaches, and has running models put their state back."""
 
     def edges(obj: Any) -> Iterable[tuple[str, Any]]:
-        if is_layer(obj):
-            take_back(obj)
+        if is_keras3_layer(obj):
+            sync_jax_state(obj)
         return edges_from(obj, checkpoint).items()
 
     graph = ObjectGraph.walk(root_of(checkpoint), protos.Graph(), edges)

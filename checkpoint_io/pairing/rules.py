@@ -81,7 +81,7 @@ def _each_rename(rules: RestoreRules) -> dict[Any, _Renamer]:
     return {old: _renamer({old: new}) for old, new in mapping.items()}
 
 
-def warn_of_idle(rules: RestoreRules, keys: Collection[str]) -> None:
+def warn_of_unused_renames(rules: RestoreRules, keys: Collection[str]) -> None:
     """Warns of each rename that changes none of the keys."""
     for old, step in _each_rename(rules).items():
         if all(step(key) == key for key in keys):

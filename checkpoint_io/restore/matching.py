@@ -111,7 +111,7 @@ class Matcher:
             self._skipped[key] = ""
             return
         advice = "RestoreRules(exclude=...) skips it"
-        if near := self.near(key):
+        if near := self.closest_key(key):
             advice = f"Did you mean {near}? RestoreRules(rename=...) maps it"
         self._problems[key] = f"not in the checkpoint. {advice}", Fault.MISSING
 
@@ -127,7 +127,7 @@ class Matcher:
         self._matches.pop(key, None)
         self._problems[key] = problem, Fault.SHAPE
 
-    def near(self, key: str) -> str | None:
+    def closest_key(self, key: str) -> str | None:
         """A similar key, by preference one that no target has taken."""
         candidates = list(itertools.islice(self.available, _MOST_COMPARISONS - self._comparisons))
         self._comparisons += len(candidates)

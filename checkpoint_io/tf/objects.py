@@ -13,7 +13,7 @@ from checkpoint_io.arrays import Array
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.formats.bundles import open_prefix
-from checkpoint_io.keras.graph.given import require_reached
+from checkpoint_io.keras.graph.missed import require_reachable
 from checkpoint_io.keras.objects import AnyCheckpoint, Objects, Result, Status
 from checkpoint_io.keras.private.tracking import is_trackable
 from checkpoint_io.options import CheckpointOptions, settings_of
@@ -95,7 +95,7 @@ class TensorFlowObjects(Objects):
         if not reason:
             return super().write(checkpoint, prefix, options)
         background.wait()
-        require_reached(checkpoint, is_trackable)
+        require_reachable(checkpoint, is_trackable)
         if options.incremental or options.base is not None:
             log.warning("Saves are written in full %s.", reason, once=True)
         return checkpoints.stock_write(checkpoint, prefix, _for_stock_ops(options, reason))
@@ -104,7 +104,7 @@ class TensorFlowObjects(Objects):
         self, checkpoint: AnyCheckpoint, prefix: PathLike, options: CheckpointOptions
     ) -> Status:
         prefix = _as_text(prefix)
-        require_reached(checkpoint, is_trackable)
+        require_reachable(checkpoint, is_trackable)
         reason = self.why_stock_ops(prefix, options)
         if not reason:
             reader = _open_unless_v1(prefix, options)

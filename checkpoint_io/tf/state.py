@@ -8,7 +8,7 @@ import functools
 import tensorflow as tf
 
 from checkpoint_io.cluster.team import Team
-from checkpoint_io.keras.graph.given import require_reached
+from checkpoint_io.keras.graph.missed import require_reachable
 from checkpoint_io.keras.objects import ObjectState
 from checkpoint_io.keras.private.tracking import is_trackable
 from checkpoint_io.options import CheckpointOptions
@@ -41,7 +41,7 @@ class GraphState(ObjectState):
         return Team.alone
 
     def capture(self, context: CaptureContext) -> Capture:
-        require_reached(self.checkpoint, is_trackable)
+        require_reachable(self.checkpoint, is_trackable)
         options, team = context.options, context.team
         with tf.device(None):
             graph = walk(checkpoints.graph_view(self.checkpoint))

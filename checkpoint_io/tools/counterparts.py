@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.formats import keras_names
 from checkpoint_io.formats.keras_files import KerasReader
-from checkpoint_io.formats.keras_graph import is_optimizer, key_of, members_of
+from checkpoint_io.formats.keras_graph import is_optimizer, key_of, nodes_in_list
 from checkpoint_io.pairing import name_pairs
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
@@ -159,6 +159,6 @@ def _optimizer_places(reader: BundleReader) -> dict[str, tuple[int, int]]:
                 lists[path][int(slot)] = key
     elif (graph := read_graph(reader)) is not None:
         for number, node in enumerate(graph.nodes):
-            members = members_of(graph, number, "_variables") if is_optimizer(node) else {}
+            members = nodes_in_list(graph, number, "_variables") if is_optimizer(node) else {}
             lists[number] = {place: key_of(graph, member) for place, member in members.items()}
     return {key: (place, len(keys)) for keys in lists.values() for place, key in keys.items()}

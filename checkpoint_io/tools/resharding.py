@@ -17,7 +17,7 @@ from checkpoint_io.formats.keras_graph import optimizer_nodes
 from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.manager.records import Record
 from checkpoint_io.options import CheckpointOptions
-from checkpoint_io.pairing.rules import RestoreRules, require_rules, warn_of_idle
+from checkpoint_io.pairing.rules import RestoreRules, require_rules, warn_of_unused_renames
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
@@ -144,7 +144,7 @@ def select(
             )
         dropped |= graphs.keys_of(graph, optimizer_nodes(graph))
     if rules is not None:
-        warn_of_idle(
+        warn_of_unused_renames(
             rules, [naming.name_of(t) if names else t.key for t in reader.tensors.values()]
         )
     return [m for m in Matcher(reader, rules).match_all() if m.stored.key not in dropped]

@@ -11,8 +11,8 @@ from typing import Any
 import keras
 from keras.src.utils import file_utils
 
-from checkpoint_io.keras.private.layers import is_a
-from checkpoint_io.keras.private.patching import replaced
+from checkpoint_io.keras.private.layers import inherits_from
+from checkpoint_io.keras.private.patching import patched
 
 _SAVE_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 # The numbers that each carries from step to step. No version has them all.
@@ -82,7 +82,7 @@ def _averages(optimizer: Any) -> bool:
 
 
 def _restoring(callbacks: Sequence[Any]) -> list[Any]:
-    return [c for c in callbacks if is_a(c, "EarlyStopping") and c.restore_best_weights]
+    return [c for c in callbacks if inherits_from(c, "EarlyStopping") and c.restore_best_weights]
 
 
 def may_replace_weights(model: Any, callbacks: Sequence[Any]) -> bool:
@@ -100,10 +100,10 @@ class LateFinalizing:
 
     def __init__(self, callbacks: Sequence[Any], stack: contextlib.ExitStack) -> None:
         self._due: list[Callable[[], None]] = []
-        self._swappers = [c for c in callbacks if is_a(c, "SwapEMAWeights")]
+        self._swappers = [c for c in callbacks if inherits_from(c, "SwapEMAWeights")]
         for swapper in self._swappers:
             later = functools.partial(self._due.append, swapper._finalize_ema_values)
-            stack.enter_context(replaced(swapper, "_finalize_ema_values", later))
+            stack.enter_context(patched(swapper, "_finalize_ema_values", later))
 
     def catch_up(self) -> None:
         """Does what has been put off."""

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from checkpoint_io.arrays import Array
 from checkpoint_io.fit.private import inputs
 from checkpoint_io.fit.progress import Input, Progress
-from checkpoint_io.keras.private.patching import replaced
+from checkpoint_io.keras.private.patching import patched
 from checkpoint_io.keras.types import Variable
 
 
@@ -47,13 +47,13 @@ class FitLoop(abc.ABC):
 
     def no_validation(self) -> contextlib.AbstractContextManager[None]:
         """Keeps an epoch that is cut short from being validated."""
-        return replaced(self.model, "_should_eval", lambda *_: False)
+        return patched(self.model, "_should_eval", lambda *_: False)
 
     def no_averaging(self) -> contextlib.AbstractContextManager[None]:
         """Keeps the optimizer from putting its averages into the model as `fit` ends."""
         if self.model.optimizer is None:
             return contextlib.nullcontext()
-        return replaced(self.model.optimizer, "finalize_variable_values", lambda *_: None)
+        return patched(self.model.optimizer, "finalize_variable_values", lambda *_: None)
 
     def before_epoch_end(
         self, action: Callable[[], None]
@@ -65,7 +65,7 @@ class FitLoop(abc.ABC):
             action()
             tell_all(*args, **kwargs)
 
-        return replaced(self._callback_list, "on_epoch_end", on_epoch_end)
+        return patched(self._callback_list, "on_epoch_end", on_epoch_end)
 
     def position(self, progress: Progress) -> bytes | None:
         """The state of the iterator, if the next step draws from it. See `inputs.position_of`."""

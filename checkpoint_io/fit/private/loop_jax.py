@@ -22,9 +22,9 @@ from checkpoint_io.fit.private.fit_loop import discard
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
 from checkpoint_io.fit.progress import Progress
 from checkpoint_io.jax.sources import on_host
-from checkpoint_io.keras.private.layers import all_layers, is_a
-from checkpoint_io.keras.private.patching import replaced
-from checkpoint_io.keras.private.variables import take_back, value_of
+from checkpoint_io.keras.private.layers import all_layers, inherits_from
+from checkpoint_io.keras.private.patching import patched
+from checkpoint_io.keras.private.variables import sync_jax_state, value_of
 from checkpoint_io.keras.types import Variable
 from sharding_policies import log
 
@@ -93,9 +93,11 @@ class Keras3OnJax(Keras3Loop):
 
     def _can_reshuffle(self) -> bool:
         adapter = self._data.data_adapter
-        if is_a(adapter, "ArrayDataAdapter"):
+        if inherits_from(adapter, "ArrayDataAdapter"):
             return bool(self._shuffle)
-        return not is_a(adapter, "GeneratorDataAdapter")  # A draw from that one is gone for good.
+        return not inherits_from(
+            adapter, "GeneratorDataAdapter"
+        )  # A draw from that one is gone for good.
 
     def follow(self, progress: Progress) -> None:
         super().follow(progress)
@@ -125,12 +127,12 @@ class Keras3OnJax(Keras3Loop):
         and no state to put back into the variables.
         """
         with (
-            replaced(self.model, "train_function", lambda state, _: (dict(progress.logs), state)),
-            replaced(self._callback_list, "on_train_batch_begin", lambda *_: None),
-            replaced(self._callback_list, "on_train_batch_end", lambda *_: None),
+            patched(self.model, "train_function", lambda state, _: (dict(progress.logs), state)),
+            patched(self._callback_list, "on_train_batch_begin", lambda *_: None),
+            patched(self._callback_list, "on_train_batch_end", lambda *_: None),
         ):
             yield
-        take_back(self.model)
+        sync_jax_state(self.model)
 
     def expose_position(self) -> None:
         data, adapter = self._data, self._data.data_adapter
@@ -168,7 +170,7 @@ class Keras3OnJax(Keras3Loop):
             for model in all_layers(self.model):
                 if hasattr(model, "_get_jax_state"):
                     get_state = functools.partial(copied, model._get_jax_state)
-                    stack.enter_context(replaced(model, "_get_jax_state", get_state))
+                    stack.enter_context(patched(model, "_get_jax_state", get_state))
             yield
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from checkpoint_io.keras.private.layers import is_a
+from checkpoint_io.keras.private.layers import inherits_from
 from checkpoint_io.keras.private.tracking import (
     ANY_CONTAINER,
     is_keras_state,
@@ -17,7 +17,7 @@ from checkpoint_io.keras.private.variables import backend_name
 from sharding_policies.errors import listing
 
 
-def require_reached(
+def require_reachable(
     checkpoint: Any,
     is_node: Callable[[Any], bool],
     is_state: Callable[[Any], bool] = is_keras_state,
@@ -47,6 +47,6 @@ def require_reached(
 def _holds_what_was_given(node: Any, enters_all: bool) -> bool:
     if hasattr(node, "assign"):  # The common case, and the quickest to tell.
         return False
-    if isinstance(node, ANY_CONTAINER) or is_a(node, "Checkpoint", or_namesake=True):
+    if isinstance(node, ANY_CONTAINER) or inherits_from(node, "Checkpoint", any_package=True):
         return True
     return enters_all and not is_keras_state(node)

@@ -14,13 +14,13 @@ from typing import Any
 from checkpoint_io.formats.keras_graph import full_name, is_seed, note_of, retired
 from checkpoint_io.keras.graph.binding import Binder
 from checkpoint_io.keras.graph.members import Outline, SavedLayers, outline_of, reach
-from checkpoint_io.keras.graph.sequential import match_depth
 from checkpoint_io.keras.private.derived import EXTRAS, can_have_extras
 from checkpoint_io.keras.private.layers import (
     all_layers,
+    inherits_from,
     inner_layers,
-    is_any_layer,
-    is_layer,
+    is_any_keras_layer,
+    is_keras3_layer,
     is_step,
     own_variables,
     routes_in,
@@ -48,22 +48,22 @@ class LayerMatcher:
 
     def visit(self, number: int, obj: Any) -> None:
         """Takes an object that TensorFlow has just paired with a node, before it goes on."""
-        if is_any_layer(obj):
+        if is_any_keras_layer(obj):
             self._waiting.append((number, obj))
             match_depth(self._graph, number, obj)
             node = self._graph.nodes[number]
             wirings = _wirings_of(obj, note_of(node).get("paths", {}), "")
             self._wirings |= {child.node_id: wirings for child in node.children if wirings[1]}
-            if not is_layer(obj):
+            if not is_keras3_layer(obj):
                 children = children_of(obj)
                 layers = {name: c for name, c in children.items() if _NUMBERED.fullmatch(name)}
                 self._renumber(number, layers, wirings)
         elif (
             isinstance(obj, list | tuple)
-            and any(map(is_any_layer, obj))
+            and any(map(is_any_keras_layer, obj))
             and all(is_step(item) or not _is_node(item) for item in obj)
         ):
-            layers = {str(at): item for at, item in enumerate(obj) if is_any_layer(item)}
+            layers = {str(at): item for at, item in enumerate(obj) if is_any_keras_layer(item)}
             self._renumber(number, layers, self._wirings.get(number, ([], [])))
 
     def _renumber(self, number: int, layers: Mapping[str, Any], wirings: _Wirings) -> None:
@@ -245,3 +245,22 @@ def _first_names(edges: Iterable[tuple[int, str]]) -> dict[int, str]:
 
 def _is_built(layer: Any) -> bool:
     return all(inner.built for inner in all_layers(layer))
+
+
+_INNER, _STEPS = "_functional", "_operations"
+
+
+def match_depth(graph: Any, number: int, model: Any) -> None:
+    """Moves the list of a saved model's layers to the depth where the present model has its own."""
+    if not is_keras3_layer(model):
+        return
+    node = graph.nodes[number]
+    edges = {child.local_name: child for child in node.children}
+    if _INNER in edges and _STEPS not in edges and inherits_from(model, "Functional"):
+        inner = graph.nodes[edges[_INNER].node_id]
+        node.children.extend(child for child in inner.children if child.local_name == _STEPS)
+        edges[_INNER].local_name = retired(_INNER)
+    elif _STEPS in edges and _INNER not in edges and inherits_from(model, "Sequential"):
+        graph.nodes.add().children.append(edges[_STEPS])
+        node.children.add(local_name=_INNER, node_id=len(graph.nodes) - 1)
+        edges[_STEPS].local_name = retired(_STEPS)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from checkpoint_io.formats.bundles import open_prefix
-from checkpoint_io.formats.by_keys import graph_by_keys
+from checkpoint_io.formats.graph_edits import graph_by_keys
 from checkpoint_io.formats.keras_graph import leads_to_optimizer, optimizer_nodes, retired
 from checkpoint_io.keras.graph.matching import KerasMatcher, follow_renames, is_keras_object
 from checkpoint_io.keras.graph.members import SavedLayers
-from checkpoint_io.keras.private.layers import is_any_layer
+from checkpoint_io.keras.private.layers import is_any_keras_layer
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.filling import fill_live
 from checkpoint_io.restore.matching import Matcher
@@ -97,7 +97,7 @@ class Loader(abc.ABC):
             )
         if proto is not None and rules is not None and rules.rename is not None:
             new_keys = None
-            if saved is not None and any(map(is_any_layer, self.present().objects)):
+            if saved is not None and any(map(is_any_keras_layer, self.present().objects)):
                 saved()
                 new_keys = follow_renames(proto, reader, rules)
         if proto is None or new_keys is None:

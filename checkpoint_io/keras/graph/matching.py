@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.formats.renaming import keeps_endings, move_nodes
+from checkpoint_io.formats.graph_edits import keeps_endings, move_nodes
 from checkpoint_io.keras.graph.binding import Binder
 from checkpoint_io.keras.graph.layers import LayerMatcher
 from checkpoint_io.keras.graph.members import SavedLayers
 from checkpoint_io.keras.graph.slots import SlotMatcher
 from checkpoint_io.keras.private.derived import put_extras, refresh, retrace
-from checkpoint_io.keras.private.layers import is_any_layer
+from checkpoint_io.keras.private.layers import is_any_keras_layer
 from checkpoint_io.keras.private.optimizers import has_listed_slots
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader
@@ -39,7 +39,7 @@ class KerasMatcher:
         """Takes an object that TensorFlow has just paired with a node, before it goes on."""
         self._layers.visit(number, obj)
         self.slots.visit(number, obj)
-        self._is_due = self._is_due or is_any_layer(obj) or has_listed_slots(obj)
+        self._is_due = self._is_due or is_any_keras_layer(obj) or has_listed_slots(obj)
 
     def settle(self) -> None:
         """Pairs what TensorFlow has not, once it has done what it can."""
@@ -92,4 +92,4 @@ def follow_renames(graph: Any, reader: BundleReader, rules: RestoreRules) -> dic
 def is_keras_object(obj: Any) -> bool:
     """Whether an object is a layer, a list with one, or an optimizer that lists its slots."""
     members = obj if isinstance(obj, list | tuple) else [obj]
-    return any(map(is_any_layer, members)) or has_listed_slots(obj)
+    return any(map(is_any_keras_layer, members)) or has_listed_slots(obj)

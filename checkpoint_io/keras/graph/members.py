@@ -23,7 +23,7 @@ from checkpoint_io.keras.private.derived import (
 )
 from checkpoint_io.keras.private.layers import (
     inner_layers,
-    is_any_layer,
+    is_any_keras_layer,
     is_keras_variable,
     own_variables,
     path_of,
@@ -110,7 +110,7 @@ def outline_of(layer: Any, skip: Container[int], has_own_values: Callable[[Any],
     """A present layer, without the objects whose id is in `skip`."""
     paths, shapes, infos, has_seeds = [], [], [], False
     for obj in reach(layer, skip):
-        if is_any_layer(obj):
+        if is_any_keras_layer(obj):
             has_seeds = has_seeds or any(map(is_seed, own_variables(obj)))
             shapes += [_ADAPTED] * can_have_extras(obj)
         elif is_tf_variable(obj) or is_keras_variable(obj) or hasattr(obj, "is_sharded_variable"):

@@ -7,6 +7,7 @@ see them. A weight that the graph reaches only through an optimizer gets an edge
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,8 @@ from checkpoint_io.formats.keras_graph import KERAS_STATE, add_note, is_seed
 from checkpoint_io.formats.labels import labels_of
 from checkpoint_io.keras.private.derived import extras_of
 from checkpoint_io.keras.private.layers import (
-    is_any_layer,
+    inherits_from,
+    is_any_keras_layer,
     is_keras_variable,
     layers_within,
     own_variables,
@@ -24,15 +26,23 @@ from checkpoint_io.keras.private.layers import (
     wiring_of,
 )
 from checkpoint_io.keras.private.optimizers import has_listed_slots, owners_in, trained_by
+from checkpoint_io.keras.private.tracking import (
+    ANY_CONTAINER,
+    is_keras_state,
+    leaves_in,
+    members_of,
+)
+from checkpoint_io.keras.private.variables import backend_name
 from checkpoint_io.pairing import routes
 from checkpoint_io.restore.object_graph import Item, ObjectGraph
+from sharding_policies.errors import listing
 
 
 def add_missed(
     graph: ObjectGraph, variable_items: Callable[[str, Any], list[Item]], with_extras: bool = True
 ) -> None:
     """Adds that state, and notes the names that a restore pairs layers and slots by."""
-    layers = [number for number, obj in enumerate(graph.objects) if is_any_layer(obj)]
+    layers = [number for number, obj in enumerate(graph.objects) if is_any_keras_layer(obj)]
     # tf_keras's optimizers do not hold their weights, so only a note tells whose each slot is.
     optimizers = [o for o in graph.objects if has_listed_slots(o) and not trained_by(o)]
     nodes = {id(obj): n for n, obj in enumerate(graph.objects)} if layers or optimizers else {}
@@ -78,3 +88,38 @@ def labels_in(graph: ObjectGraph) -> dict[str, Label]:
         return {}
     shapes = {item.key: getattr(item.owner, "shape", None) for item in graph.items}
     return labels_of(graph.proto, shapes)
+
+
+def require_reachable(
+    checkpoint: Any,
+    is_node: Callable[[Any], bool],
+    is_state: Callable[[Any], bool] = is_keras_state,
+) -> None:
+    """Refuses a checkpoint that holds state where its graph, which has `is_node`, does not go."""
+    if "keras" not in sys.modules and is_state is is_keras_state:
+        return
+    # On another backend, not even a `tf.Module` can reach a Keras layer.
+    enters_all = backend_name() not in (None, "tensorflow")
+    holders, seen, lost = [("", checkpoint)], {id(checkpoint)}, []
+    for path, holder in holders:
+        for name, member in members_of(holder):
+            if not (is_node(member) and isinstance(name, str)):
+                lost += [f"{path}{name}"] * any(map(is_state, leaves_in(member)))
+            elif id(member) not in seen and _holds_what_was_given(member, enters_all):
+                seen.add(id(member))
+                holders.append((f"{path}{name}/", member))
+    if lost:
+        raise ValueError(
+            f"A checkpoint cannot reach the state in {listing(list(map(repr, lost)))}. It takes "
+            "layers, optimizers and variables of one framework, in plain lists, tuples and dicts "
+            "with text for keys. For a metric, pass list(metric.variables). For arrays, use a "
+            "TreeManager."
+        )
+
+
+def _holds_what_was_given(node: Any, enters_all: bool) -> bool:
+    if hasattr(node, "assign"):  # The common case, and the quickest to tell.
+        return False
+    if isinstance(node, ANY_CONTAINER) or inherits_from(node, "Checkpoint", any_package=True):
+        return True
+    return enters_all and not is_keras_state(node)

@@ -15,7 +15,7 @@ from checkpoint_io.formats.keras_graph import (
     full_name,
     is_optimizer,
     key_of,
-    members_of,
+    nodes_in_list,
     owners_by_name,
     plain_paths,
     retired,
@@ -54,9 +54,9 @@ class SlotMatcher:
         self._waiting: list[tuple[int, Any]] = []
         self._saved = {
             number: _Saved(
-                list(members_of(graph, number, "_variables").values()),
+                list(nodes_in_list(graph, number, "_variables").values()),
                 slot_owners(graph, number),
-                list(members_of(graph, number, "_trainable_variables").values()),
+                list(nodes_in_list(graph, number, "_trainable_variables").values()),
             )
             for number, node in enumerate(graph.nodes)
             if node.children and is_optimizer(node)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import StoredTensor
-from checkpoint_io.keras.private.layers import is_a, is_layer, is_uninitialized
+from checkpoint_io.keras.private.layers import inherits_from, is_keras3_layer, is_uninitialized
 
 VOCABULARY, IDF, BOUNDARIES = "vocabulary", "idf", "boundaries"
 EXTRAS = (VOCABULARY, IDF, BOUNDARIES)
@@ -21,14 +21,18 @@ EXTRAS = (VOCABULARY, IDF, BOUNDARIES)
 
 def is_lookup(layer: Any) -> bool:
     """Whether a layer has a vocabulary of its own. A `TextVectorization` holds such a layer."""
-    return is_a(layer, "IndexLookup")
+    return inherits_from(layer, "IndexLookup")
 
 
 def can_have_extras(layer: Any) -> bool:
     """Whether `adapt` gives a layer state that is in none of its variables."""
     if is_lookup(layer):
         return not layer._has_input_vocabulary
-    return is_layer(layer) and is_a(layer, "Discretization") and layer.num_bins is not None
+    return (
+        is_keras3_layer(layer)
+        and inherits_from(layer, "Discretization")
+        and layer.num_bins is not None
+    )
 
 
 def extras_of(layer: Any) -> dict[str, NDArray[Any]]:
@@ -106,15 +110,17 @@ def refresh(layer: Any) -> bool:
 
 def _derived(layer: Any) -> list[bytes] | None:
     """What a layer has derived, as far as that is known. None if it derives nothing."""
-    if is_a(layer, "Normalization"):
+    if inherits_from(layer, "Normalization"):
         names = ["mean", "variance"]
-    elif is_lookup(layer) or is_a(layer, "TextVectorization"):
+    elif is_lookup(layer) or inherits_from(layer, "TextVectorization"):
         # For these, `finalize_state` would begin a new vocabulary.
         has_idf = hasattr(layer, "idf_weights") and is_lookup(layer)
         return [np.asarray(getattr(layer, "idf_weights_const", 0)).tobytes()] if has_idf else None
-    elif is_layer(layer) or type(layer).finalize_state.__qualname__ == "Layer.finalize_state":
+    elif (
+        is_keras3_layer(layer) or type(layer).finalize_state.__qualname__ == "Layer.finalize_state"
+    ):
         return None
-    elif is_a(layer, "Discretization"):
+    elif inherits_from(layer, "Discretization"):
         if not hasattr(layer, "summary") or not np.asarray(layer.summary).size:
             return None
         names = ["bin_boundaries"]

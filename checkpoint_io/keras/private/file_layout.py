@@ -9,7 +9,7 @@ from typing import Any
 
 from keras.src.utils.naming import to_snake_case
 
-from checkpoint_io.keras.private.layers import is_layer
+from checkpoint_io.keras.private.layers import is_keras3_layer
 
 
 @dataclasses.dataclass
@@ -28,7 +28,7 @@ class Branch:
 
 def layout_of(model: Any, nested_lists: bool) -> Branch:
     """Each layer is where Keras's walk first meets it. Older walks do not enter `nested_lists`."""
-    package = "keras" if is_layer(model) else "tf_keras"
+    package = "keras" if is_keras3_layer(model) else "tf_keras"
     saving = importlib.import_module(f"{package}.src.saving.saving_lib")
     attributes = getattr(saving, "_walk_saveable", None) or saving._walk_trackable
     met: dict[int, Any] = {}  # It holds the objects, so that no id is used again.

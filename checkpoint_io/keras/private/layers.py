@@ -22,26 +22,28 @@ _BOOKKEEPING = {
 }
 
 
-def is_a(obj: Any, class_name: str, or_namesake: bool = False) -> bool:
+def inherits_from(obj: Any, class_name: str, any_package: bool = False) -> bool:
     """Whether `obj` is of the class with this name in Keras 3 or tf_keras, or else anywhere."""
-    kinds = (kind for kind in type(obj).__mro__ if or_namesake or "keras" in kind.__module__)
+    kinds = (kind for kind in type(obj).__mro__ if any_package or "keras" in kind.__module__)
     return any(kind.__name__ == class_name for kind in kinds)
 
 
-def is_layer(obj: Any) -> bool:
+def is_keras3_layer(obj: Any) -> bool:
     """Whether `obj` is a Keras 3 layer. It does not import Keras."""
     return isinstance(obj, getattr(sys.modules.get("keras"), "Layer", ()))
 
 
-def is_any_layer(obj: Any) -> bool:
+def is_any_keras_layer(obj: Any) -> bool:
     """Whether `obj` is a layer of Keras 3 or of tf_keras."""
     older = sys.modules.get("tf_keras.src.engine.base_layer")
-    return is_layer(obj) or isinstance(obj, getattr(older, "Layer", ()))
+    return is_keras3_layer(obj) or isinstance(obj, getattr(older, "Layer", ()))
 
 
 def is_step(obj: Any) -> bool:
     """Whether `obj` is a layer, or another step of a functional model."""
-    return is_any_layer(obj) or isinstance(obj, getattr(sys.modules.get("keras"), "Operation", ()))
+    return is_any_keras_layer(obj) or isinstance(
+        obj, getattr(sys.modules.get("keras"), "Operation", ())
+    )
 
 
 def has_branches(model: Any) -> bool:
@@ -64,14 +66,14 @@ def own_variables(layer: Any) -> dict[str, Any]:
     """The variables that a layer made itself, by their place in it. tf_keras needs no places."""
     return {
         f"{kind}_{number}": member.state if kind == "seed" else member
-        for kind, attribute in (_LISTS.items() if is_layer(layer) else ())
+        for kind, attribute in (_LISTS.items() if is_keras3_layer(layer) else ())
         for number, member in enumerate(getattr(layer, attribute))
     }
 
 
 def inner_layers(layer: Any) -> dict[str, Any]:
     """The layers directly inside a Keras 3 layer, by their place in it."""
-    inner = layer._layers if is_layer(layer) else ()
+    inner = layer._layers if is_keras3_layer(layer) else ()
     return {f"layer_{number}": one for number, one in enumerate(inner)}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def replaced(obj: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def patched(obj: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
     """Gives one object another method for a while."""
     state = vars(obj)
     earlier = {name: state[name]} if name in state else {}

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from checkpoint_io.keras.private.derived import is_lookup
-from checkpoint_io.keras.private.layers import is_a, is_keras_variable, is_layer
+from checkpoint_io.keras.private.layers import inherits_from, is_keras3_layer, is_keras_variable
 
 # Keras keeps these lists of a layer from TensorFlow.
 _UNTRACKED = {
@@ -50,9 +50,11 @@ def is_optimizer(obj: Any) -> bool:
 
 def is_keras_state(obj: Any) -> bool:
     """Whether `obj` is a Keras 3 variable, or an object of Keras 3 that holds such."""
-    if is_keras_variable(obj) or is_layer(obj) or is_optimizer(obj):
+    if is_keras_variable(obj) or is_keras3_layer(obj) or is_optimizer(obj):
         return True
-    return not is_trackable(obj) and (is_a(obj, "Metric") or is_a(obj, "SeedGenerator"))
+    return not is_trackable(obj) and (
+        inherits_from(obj, "Metric") or inherits_from(obj, "SeedGenerator")
+    )
 
 
 def is_node_on_jax(obj: Any) -> bool:
@@ -61,7 +63,7 @@ def is_node_on_jax(obj: Any) -> bool:
         return False
     if type(obj) in _CONTAINERS or isinstance(obj, tuple):
         return any(is_node_on_jax(member) for _, member in members_of(obj))
-    is_followed = is_keras_variable(obj) or is_layer(obj) or is_optimizer(obj)
+    is_followed = is_keras_variable(obj) or is_keras3_layer(obj) or is_optimizer(obj)
     return (is_followed or isinstance(obj, Root)) and not is_trackable(obj)
 
 
@@ -93,7 +95,7 @@ def children_of(obj: Any) -> Mapping[str, Any]:
         return {name: child for name, child in children if is_trackable(child)}
     if is_keras_variable(obj):
         return {}
-    hidden, has_tables = _UNTRACKED if is_layer(obj) else (), is_lookup(obj)
+    hidden, has_tables = _UNTRACKED if is_keras3_layer(obj) else (), is_lookup(obj)
     return {
         name: member
         for name, member in members_of(obj)

@@ -25,7 +25,7 @@ def require_supported_backend() -> str:
     return name
 
 
-def take_back(model: Any) -> None:
+def sync_jax_state(model: Any) -> None:
     """Puts the state of a model that is running into its variables, as a callback's access does."""
     state = getattr(model, "_jax_state", None)
     if not state or model._jax_state_synced:
@@ -49,6 +49,6 @@ def value_of(variable: Any) -> Any:
     return variable._value
 
 
-def let_go(variable: Any) -> None:
+def release_value(variable: Any) -> None:
     """Frees a variable's array, unless something else holds it. An assignment must follow."""
     variable._value = None

@@ -15,7 +15,7 @@ from checkpoint_io.keras.graph.members import info_of
 from checkpoint_io.keras.objects import Objects
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.layers import all_layers
-from checkpoint_io.keras.private.variables import take_back
+from checkpoint_io.keras.private.variables import sync_jax_state
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
@@ -96,7 +96,7 @@ def assign(
     # Layers that share a variable each save it. As in Keras, the last one counts.
     keys = {id(variable): key for key, variable in pairs.variables.items() if key in matches}
     variables = {key: pairs.variables[key] for key in keys.values()}
-    take_back(model)
+    sync_jax_state(model)
     options = CheckpointOptions(rules=fitting, in_place=in_place)
     restore(objects.State(None, variables), reader, options)
     for layer, slots in pairs.handed:

@@ -18,8 +18,8 @@ from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.file_layout import Branch, layout_of, wraps_lookup
 from checkpoint_io.keras.private.layers import (
     has_branches,
+    is_keras3_layer,
     is_keras_variable,
-    is_layer,
     own_weights,
     wiring_of,
 )
@@ -76,7 +76,7 @@ class _Pairing:
         root = layout_of(model, nested)
         self._kinds = {*map(_kind_at, reader.layers), *(one.kind for one, _ in _within(root, ""))}
         self._pair(root, "", "")
-        unmet = (w for w in model.weights if is_layer(model) and id(w) not in self._placed)
+        unmet = (w for w in model.weights if is_keras3_layer(model) and id(w) not in self._placed)
         pairs.missing += [info_of(weight) for weight in unmet]
         pairs.unused = [info.key for info in self._below[""] if info.key not in pairs.wanted]
         if self._assets:
@@ -138,7 +138,7 @@ class _Pairing:
         )
 
     def _pair_layer(self, layer: Any, path: str | None, scope: str) -> None:
-        self._placed.update(map(id, own_weights(layer) if is_layer(layer) else ()))
+        self._placed.update(map(id, own_weights(layer) if is_keras3_layer(layer) else ()))
         if derived.is_lookup(layer):
             if path is not None:
                 self._pair_lookup(layer, path, scope)

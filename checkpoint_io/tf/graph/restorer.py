@@ -13,8 +13,10 @@ from typing import Any
 import tensorflow as tf
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.keras.graph.completeness import report_of
 from checkpoint_io.keras.graph.loader import Loader
 from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.filling import fill_new, verifies_first
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.object_graph import Item, ObjectGraph
@@ -22,10 +24,14 @@ from checkpoint_io.tf.distribute.servers import servers_do_io
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import registered
 from checkpoint_io.tf.graph.claims import Claims
-from checkpoint_io.tf.graph.object_graph import variable_items, walk
-from checkpoint_io.tf.graph.status import LoadStatus
+from checkpoint_io.tf.graph.object_graph import objects_of, variable_items, walk
 from checkpoint_io.tf.private import internals
-from checkpoint_io.tf.private.checkpoints import graph_view
+from checkpoint_io.tf.private.checkpoints import (
+    are_all_restored,
+    coordinator_of,
+    graph_view,
+    view_of,
+)
 from checkpoint_io.tf.private.positions import Coordinator, Position, keras_claims
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.targets import scratch_holding, stack_tiny, variable_target
@@ -169,3 +175,18 @@ class GraphLoader(Loader):
     def _claims(self) -> Claims:
         servers_read = servers_do_io(self.reader.location, self._options)
         return Claims(self.matcher, self._aliases, servers_read, self._options.in_place)
+
+
+class LoadStatus(internals.CheckpointLoadStatus):  # type: ignore[misc]
+    """TensorFlow's status object, with a report."""
+
+    @property
+    def report(self) -> RestoreReport:
+        """What has been loaded, renamed, cast and resized so far, and what is missing or unused."""
+        return report_of(coordinator_of(self).loader)
+
+    def assert_existing_objects_matched(self) -> Any:
+        """TensorFlow's own check takes as long as the restore, so it only words a failure."""
+        if are_all_restored(self, objects_of(view_of(self))):
+            return self
+        return super().assert_existing_objects_matched()
