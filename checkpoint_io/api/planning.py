@@ -19,7 +19,7 @@ from checkpoint_io.save.job import plan_save
 from checkpoint_io.save.state import Capture, CaptureContext, NamedArrays, Savable
 from checkpoint_io.storage import PathLike
 from checkpoint_io.transfer.sources import Source
-from checkpoint_io.trees import likes, nodes, plain
+from checkpoint_io.trees import containers, likes, plain
 from checkpoint_io.trees.state import TreeState
 from checkpoint_io.trees.tree import Tree
 from sharding_policies import Box, Plan, TensorInfo
@@ -133,7 +133,7 @@ def _is_tree(value: Any) -> bool:
         return False
     if plain.is_sequence(value) and (not value or any(isinstance(v, TensorInfo) for v in value)):
         return False
-    return nodes.split(value) is not None
+    return containers.split(value) is not None
 
 
 def _is_tensor(_: str, value: Any) -> bool:

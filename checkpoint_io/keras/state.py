@@ -8,7 +8,7 @@ import numpy as np
 
 from checkpoint_io.arrays import Array, Arrays
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.keras.graph import missed
+from checkpoint_io.keras.graph import untracked
 from checkpoint_io.keras.loader import KerasLoader
 from checkpoint_io.keras.objects import ObjectState
 from checkpoint_io.keras.private.layers import is_keras_variable, is_uninitialized
@@ -49,7 +49,7 @@ class KerasState(ObjectState):
         _refuse_io_device(context.options)
         require_all_reachable(self.checkpoint)
         graph = walk(self.checkpoint)
-        missed.add_missed(graph, variable_items)
+        untracked.add_missed(graph, variable_items)
         counters = {id(vars(self.checkpoint).get("save_counter"))}
         for optimizer in filter(is_optimizer, graph.objects):
             counters.update(id(each) for each in variables_in(optimizer) if not each.shape)
@@ -58,12 +58,12 @@ class KerasState(ObjectState):
         for key, value in {**values, **self.by_key}.items():
             is_variable = is_keras_variable(value)
             values[key] = _stored_array(value, id(value) in counters) if is_variable else value
-        labels = missed.labels_in(graph)
+        labels = untracked.labels_in(graph)
         return NamedArrays(values, lambda _: self.arrays, labels).capture(context)
 
     def teams(self, timeout: float) -> Teams:
         graph = walk(self.checkpoint)
-        missed.add_missed(graph, variable_items, with_extras=False)
+        untracked.add_missed(graph, variable_items, with_extras=False)
         values = {i.key: value_of(i.value) for i in graph.items if not is_uninitialized(i.value)}
         return NamedArrays(values, lambda _: self.arrays).teams(timeout)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from checkpoint_io.bundle import protos
-from checkpoint_io.keras.graph.missed import require_reachable
+from checkpoint_io.keras.graph.untracked import require_reachable
 from checkpoint_io.keras.private.layers import is_keras3_layer, is_keras_variable
 from checkpoint_io.keras.private.tracking import (
     ANY_CONTAINER,

@@ -13,7 +13,7 @@ from checkpoint_io.arrays import Array
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.formats.bundles import open_prefix
-from checkpoint_io.keras.graph.missed import require_reachable
+from checkpoint_io.keras.graph.untracked import require_reachable
 from checkpoint_io.keras.objects import AnyCheckpoint, Objects, Result, Status
 from checkpoint_io.keras.private.tracking import is_trackable
 from checkpoint_io.options import CheckpointOptions, settings_of

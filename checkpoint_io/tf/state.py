@@ -8,7 +8,7 @@ import functools
 import tensorflow as tf
 
 from checkpoint_io.cluster.team import Team
-from checkpoint_io.keras.graph.missed import require_reachable
+from checkpoint_io.keras.graph.untracked import require_reachable
 from checkpoint_io.keras.objects import ObjectState
 from checkpoint_io.keras.private.tracking import is_trackable
 from checkpoint_io.options import CheckpointOptions

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from checkpoint_io.arrays import ArraysFor
-from checkpoint_io.trees import nodes, plain
+from checkpoint_io.trees import containers, plain
 
 # Whether a container, given with its key, is to be taken as one tensor.
 IsTensor = Callable[[str, Any], bool]
@@ -20,7 +20,7 @@ def _is_plain(_: str, value: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Branch:
-    node: nodes.Node
+    node: containers.Node
     children: list[_Branch | str]  # A leaf is given by its key.
 
 
@@ -38,7 +38,7 @@ class Tree:
         self.lengths: dict[str, int] = {}
         self.variables: set[str] = set()
         self._arrays_for, self._is_tensor = arrays_for, is_tensor
-        node = None if root is None else nodes.split(root)
+        node = None if root is None else containers.split(root)
         if node is None or node.names is None:
             raise TypeError(
                 "Expected a mapping from names to arrays, or another tree of them, not a "
@@ -49,7 +49,7 @@ class Tree:
         except RecursionError:
             raise ValueError("The tree contains itself, or is nested too deeply.") from None
 
-    def _branch(self, node: nodes.Node, key: str | None) -> _Branch:
+    def _branch(self, node: containers.Node, key: str | None) -> _Branch:
         if node.is_positional:
             self.lengths["" if key is None else f"{key}/"] = len(node.children)
         keys = [key or ""] if node.names is None else [_joined(key, n) for n in node.names]
@@ -59,7 +59,7 @@ class Tree:
         return _Branch(node, children)
 
     def _visit(self, key: str, value: Any) -> _Branch | str:
-        if not self._is_tensor(key, value) and (node := nodes.split(value)):
+        if not self._is_tensor(key, value) and (node := containers.split(value)):
             return self._branch(node, key)
         if key in self.leaves:
             raise ValueError(f"Two arrays have the name {key!r} once their keys are joined.")

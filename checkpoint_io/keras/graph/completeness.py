@@ -9,9 +9,9 @@ from checkpoint_io.bundle import graphs
 from checkpoint_io.bundle.entries import NO_LABEL
 from checkpoint_io.errors import MismatchError
 from checkpoint_io.formats.keras_graph import KERAS_STATE, TRAINING_STATE, is_seed
-from checkpoint_io.keras.graph import missed
+from checkpoint_io.keras.graph import untracked
 from checkpoint_io.keras.graph.loader import Loader
-from checkpoint_io.keras.graph.members import info_of, reach
+from checkpoint_io.keras.graph.outlines import info_of, reach
 from checkpoint_io.keras.private.layers import is_keras_variable, path_of
 from checkpoint_io.keras.private.tracking import is_tf_variable
 from checkpoint_io.pairing.report import RestoreReport
@@ -33,9 +33,9 @@ def unpaired_in(loader: Loader) -> list[tuple[Any, TensorInfo]]:
         for attribute in node.attributes
     ]
     in_graph = len(graph.items)
-    missed.add_missed(graph, loader.variable_items, with_extras=False)
+    untracked.add_missed(graph, loader.variable_items, with_extras=False)
     found += [(i.owner, i.key) for i in graph.items[in_graph:] if id(i.owner) not in bound]
-    labels, described = missed.labels_in(graph) if found else {}, []
+    labels, described = untracked.labels_in(graph) if found else {}, []
     for obj, key in found:
         is_variable = is_tf_variable(obj) or is_keras_variable(obj)
         info = info_of(obj) if is_variable else TensorInfo(key, "string", (), nbytes=0)

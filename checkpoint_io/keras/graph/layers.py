@@ -13,7 +13,7 @@ from typing import Any
 
 from checkpoint_io.formats.keras_graph import full_name, is_seed, note_of, retired
 from checkpoint_io.keras.graph.binding import Binder
-from checkpoint_io.keras.graph.members import Outline, SavedLayers, outline_of, reach
+from checkpoint_io.keras.graph.outlines import Outline, SavedLayers, outline_of, reach
 from checkpoint_io.keras.private.derived import EXTRAS, can_have_extras
 from checkpoint_io.keras.private.layers import (
     all_layers,

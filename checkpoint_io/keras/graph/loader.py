@@ -12,7 +12,7 @@ from checkpoint_io.formats.bundles import open_prefix
 from checkpoint_io.formats.graph_edits import graph_by_keys
 from checkpoint_io.formats.keras_graph import leads_to_optimizer, optimizer_nodes, retired
 from checkpoint_io.keras.graph.matching import KerasMatcher, follow_renames, is_keras_object
-from checkpoint_io.keras.graph.members import SavedLayers
+from checkpoint_io.keras.graph.outlines import SavedLayers
 from checkpoint_io.keras.private.layers import is_any_keras_layer
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.filling import fill_live

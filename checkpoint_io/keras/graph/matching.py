@@ -9,7 +9,7 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.formats.graph_edits import keeps_endings, move_nodes
 from checkpoint_io.keras.graph.binding import Binder
 from checkpoint_io.keras.graph.layers import LayerMatcher
-from checkpoint_io.keras.graph.members import SavedLayers
+from checkpoint_io.keras.graph.outlines import SavedLayers
 from checkpoint_io.keras.graph.slots import SlotMatcher
 from checkpoint_io.keras.private.derived import put_extras, refresh, retrace
 from checkpoint_io.keras.private.layers import is_any_keras_layer

@@ -23,7 +23,7 @@ from checkpoint_io.formats.keras_graph import (
     slot_owners,
 )
 from checkpoint_io.keras.graph.binding import Binder
-from checkpoint_io.keras.graph.members import info_of, reach
+from checkpoint_io.keras.graph.outlines import info_of, reach
 from checkpoint_io.keras.private.layers import layers_within, own_variables, path_of
 from checkpoint_io.keras.private.optimizers import (
     after_build,

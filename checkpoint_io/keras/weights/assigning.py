@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import Label, StoredTensor
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.graph.members import info_of
+from checkpoint_io.keras.graph.outlines import info_of
 from checkpoint_io.keras.objects import Objects
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.layers import all_layers

@@ -13,7 +13,7 @@ import numpy as np
 from checkpoint_io.errors import MismatchError
 from checkpoint_io.formats import keras_names
 from checkpoint_io.formats.keras_files import KerasReader
-from checkpoint_io.keras.graph.members import info_of
+from checkpoint_io.keras.graph.outlines import info_of
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.file_layout import Branch, layout_of, wraps_lookup
 from checkpoint_io.keras.private.layers import (
@@ -25,7 +25,7 @@ from checkpoint_io.keras.private.layers import (
 )
 from checkpoint_io.keras.weights import vocabularies
 from checkpoint_io.keras.weights.assigning import Pairs
-from checkpoint_io.keras.weights.members import member_of, pair_or_refuse
+from checkpoint_io.keras.weights.layer_pairs import member_of, pair_or_refuse
 from checkpoint_io.pairing.name_pairs import in_order, pair_equal, stem_of
 from checkpoint_io.pairing.rules import RestoreRules
 from sharding_policies import TensorInfo, log

@@ -14,7 +14,7 @@ from checkpoint_io.formats.keras_graph import full_name, is_optimizer, key_of, n
 from checkpoint_io.keras.private.layers import is_keras_variable, own_weights
 from checkpoint_io.keras.weights import keras2_lookups
 from checkpoint_io.keras.weights.assigning import Pairs
-from checkpoint_io.keras.weights.members import member_of, pair_listed
+from checkpoint_io.keras.weights.layer_pairs import member_of, pair_listed
 from checkpoint_io.pairing.alignment import Member
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.reader import BundleReader

@@ -6,11 +6,11 @@ from typing import Any
 
 from checkpoint_io.formats import keras_names
 from checkpoint_io.formats.keras_files import KerasReader
-from checkpoint_io.keras.graph.members import info_of
+from checkpoint_io.keras.graph.outlines import info_of
 from checkpoint_io.keras.private.file_layout import kind_of
 from checkpoint_io.keras.private.layers import all_layers, own_weights
 from checkpoint_io.keras.weights.assigning import Pairs
-from checkpoint_io.keras.weights.members import member_of, pair_listed
+from checkpoint_io.keras.weights.layer_pairs import member_of, pair_listed
 from checkpoint_io.pairing import name_pairs
 from checkpoint_io.pairing.alignment import Aligner, Member
 from checkpoint_io.pairing.rules import RestoreRules

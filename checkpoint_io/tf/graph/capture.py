@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.keras.graph import missed
+from checkpoint_io.keras.graph import untracked
 from checkpoint_io.restore.object_graph import Item, ObjectGraph
 from checkpoint_io.save.state import Capture
 from checkpoint_io.tf.distribute.dtensors import dtensor_sources
@@ -32,10 +32,10 @@ from sharding_policies.validation import Cut, Layout
 
 def items_of(graph: ObjectGraph) -> list[Item]:
     """All that a checkpoint of the graph holds, apart from what registered savers write."""
-    missed.add_missed(graph, variable_items)
+    untracked.add_missed(graph, variable_items)
     with tf.device(tensors.host_device()):
         encoded = tf.constant(graph.proto.SerializeToString())
-    labels = missed.labels_in(graph)
+    labels = untracked.labels_in(graph)
     items = [i._replace(label=labels[i.key]) if i.key in labels else i for i in graph.items]
     return [*items, Item(OBJECT_GRAPH_KEY, "", encoded, None)]
 

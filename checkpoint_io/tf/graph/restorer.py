@@ -23,8 +23,8 @@ from checkpoint_io.restore.object_graph import Item, ObjectGraph
 from checkpoint_io.tf.distribute.servers import servers_do_io
 from checkpoint_io.tf.errors import as_stock_errors
 from checkpoint_io.tf.graph import registered
-from checkpoint_io.tf.graph.claims import Claims
 from checkpoint_io.tf.graph.object_graph import objects_of, variable_items, walk
+from checkpoint_io.tf.graph.targets import Claims
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.private.checkpoints import (
     are_all_restored,

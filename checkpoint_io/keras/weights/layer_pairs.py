@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.keras.graph.members import info_of
+from checkpoint_io.keras.graph.outlines import info_of
 from checkpoint_io.keras.private.layers import all_layers, has_branches
 from checkpoint_io.pairing.alignment import AMBIGUOUS, Member, pair_layers
 from checkpoint_io.pairing.rules import RestoreRules
