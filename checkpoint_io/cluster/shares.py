@@ -8,8 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from checkpoint_io.transfer.device_sources import DeviceSource
-from checkpoint_io.transfer.sources import Source
+from checkpoint_io.transfer.sources import DeviceSource, Source
 from sharding_policies import BalancedPolicy, geometry
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo, piece_bytes, with_details

@@ -12,8 +12,7 @@ import numpy as np
 from checkpoint_io.jax.links import link_to
 from checkpoint_io.jax.shardings import box_of, recorded
 from checkpoint_io.transfer.blocks import block_sources
-from checkpoint_io.transfer.device_sources import DeviceSource
-from checkpoint_io.transfer.sources import ArraySource, Source
+from checkpoint_io.transfer.sources import ArraySource, DeviceSource, Source
 from sharding_policies import geometry
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo, storable

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpoint_io.transfer.device_sources import DeviceSource
-from checkpoint_io.transfer.sources import Source
+from checkpoint_io.transfer.sources import DeviceSource, Source
 from sharding_policies import dtypes, geometry, limits
 from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.mesh import Sharding, to_json

@@ -14,10 +14,8 @@ import numpy as np
 
 from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs
-from checkpoint_io.transfer.device_sources import TILE_BYTES, DeviceSource, fetch
-from checkpoint_io.transfer.links import Link
-from checkpoint_io.transfer.sources import Source
-from checkpoint_io.transfer.tiles import Tile
+from checkpoint_io.transfer.links import Link, Tile
+from checkpoint_io.transfer.sources import TILE_BYTES, DeviceSource, Source, fetch
 from sharding_policies import dtypes, geometry
 from sharding_policies.geometry import Box
 

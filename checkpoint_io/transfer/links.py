@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.runtime.parallel import Bytes
-from sharding_policies import dtypes, log
+from sharding_policies import dtypes, geometry, log
+from sharding_policies.geometry import Box
 
 Result = TypeVar("Result")
 
@@ -98,3 +100,35 @@ def random_bits(dtype: str, shape: Sequence[int], seed: int = 0) -> NDArray[Any]
     count = int(np.prod(shape)) * kind.itemsize
     raw = np.random.default_rng(seed).integers(0, tops.get(dtype, 256), count, np.uint8)
     return raw.view(kind.numpy).reshape(shape)
+
+
+class Tile(NamedTuple):
+    """A box that crosses between device and host, and the part of it that is new."""
+
+    box: Box
+    used: Box
+
+
+def tiles(box: Box, held: Box, most: int) -> Iterator[Tile]:
+    """Tiles of at most `most` elements whose used parts give `box` in row-major order.
+
+    Their length along the axis that is cut follows from `held`, which they stay inside, and not
+    from `box`. So the last may overlap its neighbour or reach past `box`.
+    """
+    if not box.shape:
+        yield Tile(box, box)
+        return
+    steps = geometry.strides(box.shape)
+    axis = next(
+        (a for a, step in enumerate(steps) if step <= most and box.shape[a] > 1), len(steps) - 1
+    )
+    count = -(-held.shape[axis] // (most // steps[axis]))
+    length = -(-held.shape[axis] // count)
+    ones, rest_start, rest = (1,) * axis, box.start[axis + 1 :], box.shape[axis + 1 :]
+    for outer in itertools.product(*map(range, box.start[:axis], box.stop[:axis])):
+        for low in range(box.start[axis], box.stop[axis], length):
+            inside, used = min(low, held.stop[axis] - length), min(length, box.stop[axis] - low)
+            yield Tile(
+                Box((*outer, inside, *rest_start), (*ones, length, *rest)),
+                Box((*outer, low, *rest_start), (*ones, used, *rest)),
+            )

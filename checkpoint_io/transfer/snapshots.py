@@ -12,10 +12,9 @@ from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.parallel import Bytes
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.runtime.tasks import shielded
-from checkpoint_io.transfer.device_sources import TILE_BYTES, DeviceSource
 from checkpoint_io.transfer.downloads import Downloads, Feed
 from checkpoint_io.transfer.links import Link
-from checkpoint_io.transfer.sources import Source
+from checkpoint_io.transfer.sources import TILE_BYTES, DeviceSource, Source
 from sharding_policies import dtypes, log
 from sharding_policies.sizes import format_size
 

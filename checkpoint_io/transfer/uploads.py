@@ -14,9 +14,8 @@ from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs
 from checkpoint_io.runtime.tasks import shielded
-from checkpoint_io.transfer.links import Link
+from checkpoint_io.transfer.links import Link, tiles
 from checkpoint_io.transfer.targets import OnDevice, Request, blank_array
-from checkpoint_io.transfer.tiles import tiles
 from sharding_policies import geometry
 from sharding_policies.geometry import Box
 

@@ -10,9 +10,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 try:
+    from tensorflow.compiler.tf2xla.ops import gen_xla_ops
     from tensorflow.compiler.xla.xla_data_pb2 import OpSharding
     from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
     from tensorflow.dtensor.python.d_variable import _DVariableSaveable as DVariableSaveable
+    from tensorflow.python import pywrap_tfe
     from tensorflow.python.checkpoint.checkpoint import (
         CheckpointLoadStatus,
         TrackableSaver,
@@ -34,6 +36,7 @@ try:
         get_full_name,
         serialize_slot_variables,
     )
+    from tensorflow.python.client import pywrap_tf_session as session
     from tensorflow.python.compiler.xla.experimental.xla_sharding import Sharding as XlaSharding
     from tensorflow.python.distribute.ps_values import AggregatingVariable, CachingVariable
     from tensorflow.python.distribute.tpu_values import TPUDistributedVariable, TPUMirroredVariable
@@ -177,3 +180,25 @@ def uses_coordinator(strategy: Any) -> bool:
 def has_several_workers(strategy: Any) -> bool:
     """Whether other processes run a strategy's steps along with this one."""
     return bool(strategy.extended._in_multi_worker_mode())
+
+
+def dynamic_slice(tensor: Any, start: Any, shape: Any) -> Any:
+    """XLA's slice, whose `start` is a run-time value."""
+    return gen_xla_ops.xla_dynamic_slice(tensor, start, shape)
+
+
+def dynamic_update_slice(tensor: Any, update: Any, start: Any) -> Any:
+    """XLA's write of a box, likewise."""
+    return gen_xla_ops.xla_dynamic_update_slice(tensor, update, start)
+
+
+def memory_limits() -> dict[str, int]:
+    """The bytes that TensorFlow may allocate on each device, by its full name."""
+    devices = pywrap_tfe.TFE_ContextListDevices(context()._handle)
+    try:
+        return {
+            session.TF_DeviceListName(devices, n): session.TF_DeviceListMemoryBytes(devices, n)
+            for n in range(session.TF_DeviceListCount(devices))
+        }
+    finally:
+        session.TF_DeleteDeviceList(devices)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from checkpoint_io.tf.private import accelerators, internals
+from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.transfer.links import once, passes, random_bits
 from sharding_policies import geometry
@@ -72,12 +72,10 @@ class Compiled(Cutter):
 
         def paste(handle: Any, tile: Any, start: Any) -> None:
             old = internals.read_variable_op(handle, dtype)
-            internals.assign_variable_op(
-                handle, accelerators.dynamic_update_slice(old, tile, start)
-            )
+            internals.assign_variable_op(handle, internals.dynamic_update_slice(old, tile, start))
 
         function, *signature = {
-            "cut": (accelerators.dynamic_slice, values, indexes, indexes),
+            "cut": (internals.dynamic_slice, values, indexes, indexes),
             "paste": (paste, tf.TensorSpec((), tf.resource), values, indexes),
             "zeros": (lambda dims: tf.fill(dims, tf.zeros((), dtype)), indexes),
         }[name]

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from checkpoint_io.tf.private import accelerators, internals
+from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.cutting import Cutter, choose_cutter
 from checkpoint_io.transfer.links import Link, Room, once, passes, random_bits
@@ -99,7 +99,7 @@ class TensorFlowLink(Link):
     def room(self) -> Room:
         if "/device:GPU:" not in self.name:  # XLA's devices claim a limit that is not theirs.
             return Room(math.inf, math.inf if self.is_heap else 0)
-        limit = accelerators.memory_limits()[self.name]
+        limit = internals.memory_limits()[self.name]
         try:
             use = tf.config.experimental.get_memory_info(self.name)
         except ValueError:  # This allocator keeps no statistics.

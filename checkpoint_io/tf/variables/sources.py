@@ -10,8 +10,7 @@ from checkpoint_io.bundle import variants
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.links import is_accelerator, link_to
-from checkpoint_io.transfer.device_sources import DeviceSource
-from checkpoint_io.transfer.sources import ArraySource, Source, objects
+from checkpoint_io.transfer.sources import ArraySource, DeviceSource, Source, objects
 from sharding_policies import dtypes
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import dashed_axes, parse_spec

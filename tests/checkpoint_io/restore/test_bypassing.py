@@ -1,6 +1,6 @@
 import pytest
 
-from checkpoint_io.restore import bypassing
+from checkpoint_io.restore import fetching
 
 GIB = 1 << 30
 
@@ -9,10 +9,10 @@ GIB = 1 << 30
 def share_past(monkeypatch):
     """The share of 200 reads of a GiB that go past the cache, given each way's seconds a read."""
     now = [0.0]
-    monkeypatch.setattr(bypassing.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(fetching.time, "perf_counter", lambda: now[0])
 
     def run(repeats, through, past, stalled=()):
-        bypass, count = bypassing.Bypass(threads=1), 0
+        bypass, count = fetching.Bypass(threads=1), 0
         for number in range(200):
             is_past = bypass.pays(repeats)
             with bypass.timing(GIB, is_past):

@@ -15,8 +15,8 @@ from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save.running import SaveJob, run_save
 from checkpoint_io.storage import locate
 from checkpoint_io.storage.local.store import LocalStorage
-from checkpoint_io.transfer.device_sources import DeviceSource
 from checkpoint_io.transfer.links import Link, Room
+from checkpoint_io.transfer.sources import DeviceSource
 from checkpoint_io.transfer.targets import Match, OnDevice
 from sharding_policies import geometry
 from sharding_policies.geometry import Box

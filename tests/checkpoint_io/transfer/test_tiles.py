@@ -1,6 +1,6 @@
 import numpy as np
 
-from checkpoint_io.transfer.tiles import tiles
+from checkpoint_io.transfer.links import tiles
 from sharding_policies import geometry
 from sharding_policies.geometry import Box
 

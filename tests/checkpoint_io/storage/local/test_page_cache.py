@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import checkpoint_io as cio
-from checkpoint_io.restore import bypassing
+from checkpoint_io.restore import fetching
 from checkpoint_io.storage.local import page_cache
 from checkpoint_io.storage.local.store import LocalStorage
 from tests.support.arrays import bits
@@ -85,8 +85,8 @@ def save_cold(prefix):
 
 @pytest.mark.parametrize("disk", ["fast", "slow"])
 def test_a_load_fills_the_cache_only_from_a_slow_disk(disk, prefix, monkeypatch):
-    monkeypatch.setattr(bypassing, "_SAMPLES", 1)
-    monkeypatch.setattr(bypassing, "_FAST_DISK", 1 if disk == "fast" else 1 << 60)
+    monkeypatch.setattr(fetching, "_SAMPLES", 1)
+    monkeypatch.setattr(fetching, "_FAST_DISK", 1 if disk == "fast" else 1 << 60)
     monkeypatch.setattr(LocalStorage, "read_threads", 1)
     path = save_cold(prefix)
     for _ in range(2):
@@ -99,7 +99,7 @@ def test_a_load_fills_the_cache_only_from_a_slow_disk(disk, prefix, monkeypatch)
 def test_a_restore_finds_damage_before_it_changes_anything_with_or_without_the_cache(
     bypasses_cache, prefix, monkeypatch
 ):
-    monkeypatch.setattr(bypassing.Bypass, "pays", lambda *_: bypasses_cache)
+    monkeypatch.setattr(fetching.Bypass, "pays", lambda *_: bypasses_cache)
     variables = {key: tf.Variable(np.zeros_like(array)) for key, array in ARRAYS.items()}
     checkpoint, options = (
         cio.Checkpoint(**variables),

@@ -8,7 +8,7 @@ import tensorflow as tf
 import checkpoint_io as cio
 import sharding_policies as sp
 from checkpoint_io.cli.doctor.checks import held_up
-from checkpoint_io.tf.private import accelerators, internals
+from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import cutting, links
 from checkpoint_io.transfer.links import random_bits
 from tests.support.arrays import bits, random_array
@@ -102,7 +102,7 @@ def test_a_fast_path_that_is_wrong_warns_once_and_is_not_used(
     if broken == "graphs":
         monkeypatch.setattr(links, "_trace_copies", lambda *_: lambda value: [tf.zeros_like(value)])
     else:
-        monkeypatch.setattr(accelerators, "dynamic_update_slice", lambda old, tile, start: old)
+        monkeypatch.setattr(internals, "dynamic_update_slice", lambda old, tile, start: old)
     if broken == "all slicing":
         monkeypatch.setattr(cutting.Kernels, "cut", lambda *_: 1 / 0)
     round_trip(random_array("float32", (1100, 1024)), prefix)
