@@ -14,7 +14,7 @@ from checkpoint_io.errors import CorruptCheckpointError, Fault, MismatchError
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.filling import fill_new
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Match, NewArray
 from sharding_policies import mesh
 from sharding_policies.errors import printable
@@ -30,7 +30,7 @@ class CheckpointReader:
         tensors: The metadata of each tensor, by key.
     """
 
-    def __init__(self, bundle: BundleReader, rules: RestoreRules | None) -> None:
+    def __init__(self, bundle: Reader, rules: RestoreRules | None) -> None:
         self._bundle = bundle
         bundle.attach_names()
         self._matcher = Matcher(bundle, rules)
@@ -94,7 +94,7 @@ class CheckpointReader:
         return self._matches[key]
 
 
-def stored_plan(bundle: BundleReader) -> Plan:
+def stored_plan(bundle: Reader) -> Plan:
     """The pieces in each data file, by shard number, up to the last file that holds any."""
     by_shard: dict[int, list[tuple[int, int, Piece]]] = {}
     for key, tensor in bundle.tensors.items():
@@ -105,8 +105,8 @@ def stored_plan(bundle: BundleReader) -> Plan:
     for number in range(max(by_shard, default=0) + 1):
         spans = sorted(by_shard.get(number, ()), key=operator.itemgetter(0, 1))
         pieces, end = tuple(span[2] for span in spans), spans[-1][1] if spans else 0
-        shards.append(Shard("", pieces, end, bundle.header.is_reused(number)))
-    return Plan(printable(bundle.header.policy), tuple(shards))
+        shards.append(Shard("", pieces, end, bundle.is_reused(number)))
+    return Plan(printable(bundle.policy), tuple(shards))
 
 
 def _select(index: Any, shape: tuple[int, ...]) -> tuple[Box, tuple[Any, ...]]:

@@ -61,7 +61,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     pieces: list[StoredPiece]
     sharding: str = ""  # The mesh and spec that the tensor was saved from, as JSON.
-    label: Label = NO_LABEL  # From the object graph; see `BundleReader.attach_names`.
+    label: Label = NO_LABEL  # From the object graph; see `Reader.attach_names`.
 
     @property
     def nbytes(self) -> int:

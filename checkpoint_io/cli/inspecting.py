@@ -20,7 +20,7 @@ from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
 from checkpoint_io.manager.finding import open_bundle
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.tools import converting, resharding, values
 from checkpoint_io.tools.naming import name_of
@@ -40,7 +40,7 @@ def run_inspect(args: argparse.Namespace) -> bool:
         return _show_all(reader, args) if args.tensor is None else _show_tensor(reader, args)
 
 
-def _show_all(reader: BundleReader, args: argparse.Namespace) -> bool:
+def _show_all(reader: Reader, args: argparse.Namespace) -> bool:
     plan, everything = stored_plan(reader), list(reader.tensors.values())
     with choices.as_usage_errors():
         tests = [Selector(pattern) for pattern in args.filter or ()]
@@ -62,7 +62,7 @@ def _show_all(reader: BundleReader, args: argparse.Namespace) -> bool:
         output.print_json(
             {
                 "prefix": reader.prefix,
-                "policy": reader.header.policy or None,
+                "policy": reader.policy or None,
                 "bytes": total,
                 "elements": elements,
                 "dtypes": dict(by_dtype),
@@ -131,7 +131,7 @@ def _print_tree(tensors: Sequence[StoredTensor], flat: bool) -> None:
             print(f"{indent}  and {len(pieces) - _MOST_SLICES:,} more")
 
 
-def _show_tensor(reader: BundleReader, args: argparse.Namespace) -> bool:
+def _show_tensor(reader: Reader, args: argparse.Namespace) -> bool:
     with output.progress_bar("Reading") as progress:
         tensor = _find(reader, args.tensor)
         stats = {}
@@ -165,7 +165,7 @@ def _show_tensor(reader: BundleReader, args: argparse.Namespace) -> bool:
     return True
 
 
-def _find(reader: BundleReader, name: str) -> StoredTensor:
+def _find(reader: Reader, name: str) -> StoredTensor:
     if name in reader.tensors:
         return reader.tensors[name]
     keys = [key for key in reader.tensors if output.short(key) == name]

@@ -21,7 +21,7 @@ from checkpoint_io.formats.keras_graph import TRAINING_STATE
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.filling import fill_new
 from checkpoint_io.restore.job import restore
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Match, NewArray
 from sharding_policies import log
 
@@ -157,7 +157,7 @@ def values_to_save(
 class SavedState:
     """What `values_to_save` saved, read back."""
 
-    def __init__(self, reader: BundleReader) -> None:
+    def __init__(self, reader: Reader) -> None:
         self._reader, self._prefix = reader, reader.prefix
         self._replaced = {k: t for k, t in reader.tensors.items() if k.startswith(_REPLACED)}
         self.has_returned_weights = bool(self._replaced)

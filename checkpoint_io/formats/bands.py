@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.budget import MIN_HELD_BYTES
 from checkpoint_io.runtime.parallel import Scratch
 from checkpoint_io.runtime.settings import Meter
@@ -18,7 +18,7 @@ from sharding_policies.geometry import Box
 
 
 def side_by_side(
-    tensors: Sequence[tuple[BundleReader, Match]], most: int, meter: Meter | None
+    tensors: Sequence[tuple[Reader, Match]], most: int, meter: Meter | None
 ) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
     """The same box of each numeric tensor, `most` elements at a time. `meter` counts the first.
 

@@ -10,17 +10,18 @@ import reprlib
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
-from checkpoint_io.bundle.entries import Header, Index, StoredPiece, StoredTensor
+from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.errors import CheckpointError, Fault, FormatError, explained
 from checkpoint_io.formats import bands
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.storage import Location, scheme_of
+from checkpoint_io.storage.base import Stamp
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import geometry, limits
 from sharding_policies.dtypes import DType
@@ -45,8 +46,10 @@ def raw_tensor(key: str, dtype: DType, shape: Any, file: int, offset: int) -> St
     return StoredTensor(key, dtype, box.shape, [piece])
 
 
-class RawReader(BundleReader):
+class RawReader(Reader):
     """Reads raw tensors from numbered files."""
+
+    format_name = "raw"
 
     def __init__(
         self,
@@ -56,19 +59,21 @@ class RawReader(BundleReader):
         tensors: Sequence[StoredTensor],
         metadata: str = "",
     ) -> None:
-        self._files = files or [location.path]
-        header = Header(len(self._files), metadata=metadata)
-        self._index = Index(header, {tensor.key: tensor for tensor in tensors})
         super().__init__(location, settings)
-
-    def _read_index(self) -> tuple[Hashable, Index]:
-        return None, self._index
+        self._files = files or [location.path]
+        self.tensors, self.metadata = {tensor.key: tensor for tensor in tensors}, metadata
 
     def data_path(self, shard: int) -> str:
         return self._files[shard]
 
     def is_current(self) -> bool:
         return True
+
+    def _stamp_of(self, shard: int) -> Stamp | None:
+        stamp = super()._stamp_of(shard)
+        if stamp != self._stamps.get(shard, stamp):
+            raise CheckpointError(f"{self.data_path(shard)} changed while it was being read.")
+        return stamp
 
 
 class Files(contextlib.ExitStack):
@@ -151,9 +156,7 @@ def refuse_unfit(matches: Sequence[Match], holds: Callable[[Match], bool], name:
         )
 
 
-def copy_out(
-    reader: BundleReader, match: Match, write: Callable[[Any], object], meter: Meter
-) -> None:
+def copy_out(reader: Reader, match: Match, write: Callable[[Any], object], meter: Meter) -> None:
     """Writes a tensor's elements in row-major order."""
     limit = min(reader.settings.budget.batch, 16 << 20)
     for _, (values,) in bands.side_by_side([(reader, match)], limit // match.dtype.itemsize, meter):

@@ -61,6 +61,8 @@ class KerasReader(foreign.RawReader):
         optimizer_keys: The optimizers' state.
     """
 
+    optimizer_keys: set[str]
+
     def __init__(self, place: Location, settings: Settings, opened: _Opened) -> None:
         super().__init__(place, settings, opened.files.paths, list(opened.tensors.values()))
         self.assets, self._config = opened.assets, opened.config

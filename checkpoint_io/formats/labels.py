@@ -20,14 +20,14 @@ from checkpoint_io.formats.keras_graph import (
     slot_owners,
     variables_of,
 )
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from sharding_policies import log
 
 _VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
 
 
-def stored_labels(reader: BundleReader) -> dict[str, Label]:
+def stored_labels(reader: Reader) -> dict[str, Label]:
     """The labels of a checkpoint's tensors. Without its object graph, keys must do."""
     try:
         graph = read_graph(reader)

@@ -27,7 +27,7 @@ from checkpoint_io.errors import (
 )
 from checkpoint_io.formats import foreign
 from checkpoint_io.manager.finding import refuse_pointer
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.storage import Location
 from checkpoint_io.tools import resharding
@@ -46,7 +46,7 @@ _BAD_HEADER = (
 
 
 @contextlib.contextmanager
-def open_archive(place: Location, settings: Settings, near: str | None) -> Iterator[BundleReader]:
+def open_archive(place: Location, settings: Settings, near: str | None) -> Iterator[Reader]:
     """Unpacks the arrays into a temporary folder in `near`, since a zip reads only in order."""
     with contextlib.ExitStack() as stack:
         try:
@@ -139,7 +139,7 @@ def _transpose(path: str, out: IO[bytes], dtype: np.dtype[Any], shape: tuple[int
 
 
 def write_archive(
-    reader: BundleReader, matches: Sequence[Match], target: Location, overwrite: bool
+    reader: Reader, matches: Sequence[Match], target: Location, overwrite: bool
 ) -> list[str]:
     """Writes an uncompressed archive."""
     foreign.refuse_unfit(

@@ -19,7 +19,7 @@ from checkpoint_io.errors import (
 )
 from checkpoint_io.formats import foreign, nibbles
 from checkpoint_io.manager.finding import refuse_pointer
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Meter, Settings
 from checkpoint_io.storage import Location
 from checkpoint_io.tools import resharding
@@ -50,7 +50,7 @@ _DTYPES = {theirs: dtypes.BY_NAME[ours] for ours, theirs in _NAMES.items()}
 
 
 @contextlib.contextmanager
-def open_files(place: Location, settings: Settings, near: str | None) -> Iterator[BundleReader]:
+def open_files(place: Location, settings: Settings, near: str | None) -> Iterator[Reader]:
     """Opens a file, or the files that a JSON index lists. 4-bit values are unpacked in `near`."""
     path, tensors = place.path, []
     metadata: dict[str, str] = {}
@@ -81,10 +81,10 @@ def _texts(metadata: Any) -> dict[str, str]:
     return metadata
 
 
-def _metadata_of(reader: BundleReader) -> dict[str, str]:
+def _metadata_of(reader: Reader) -> dict[str, str]:
     """What the source said of itself, if it ever was a safetensors file."""
     try:
-        return _texts(json.loads(reader.header.metadata or '{"format": "tf"}'))
+        return _texts(json.loads(reader.metadata or '{"format": "tf"}'))
     except (FormatError, ValueError, RecursionError):
         message = f"{reader.prefix} is damaged: its metadata does not parse."
         raise CorruptCheckpointError(message) from None
@@ -127,7 +127,7 @@ def _contents(place: Location, files: foreign.Files) -> tuple[list[StoredTensor]
 
 
 def write_files(
-    reader: BundleReader,
+    reader: Reader,
     matches: Sequence[Match],
     target: Location,
     cap: int | None,
@@ -167,7 +167,7 @@ def write_files(
     return files
 
 
-def _write(reader: BundleReader, matches: Sequence[Match], path: str, meter: Meter) -> None:
+def _write(reader: Reader, matches: Sequence[Match], path: str, meter: Meter) -> None:
     ordered = sorted(matches, key=lambda match: -match.dtype.itemsize)  # This aligns them.
     metadata = _metadata_of(reader)
     header: dict[str, Any] = {_METADATA: metadata} if metadata else {}

@@ -10,7 +10,7 @@ from typing import Any
 
 from checkpoint_io.bundle import entries, state_file, table
 from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.formats.labels import stored_labels
+from checkpoint_io.formats.bundles import GraphReader
 from checkpoint_io.manager.survey import Survey
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime import background
@@ -65,7 +65,7 @@ def find_checkpoint(path: PathLike, storage_options: Mapping[str, Any] | None = 
 
 def open_bundle(path: PathLike, settings: Settings) -> BundleReader:
     """Opens the checkpoint that a path stands for."""
-    return BundleReader(find_checkpoint(path, settings.storage_options), settings, stored_labels)
+    return GraphReader(find_checkpoint(path, settings.storage_options), settings)
 
 
 def _prefix_in(place: Location) -> str:

@@ -99,7 +99,7 @@ class Fetcher:
         meter: Meter | None,
         repeats: int | None,
     ) -> None:
-        """Does one read, which covers all chunks of the group. See `BundleReader.read`."""
+        """Does one read, which covers all chunks of the group. See `Reader.read`."""
         first = group[0]
         path = self._data_path(first.read.piece.shard)
         try:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.strings import MAX_COPIED
 from checkpoint_io.errors import CheckpointError
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.parallel import run_jobs
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.transfer.targets import (
@@ -44,11 +44,11 @@ class Delegated(Target):
     host: str
 
     @abc.abstractmethod
-    def verify(self, reader: BundleReader) -> None:
+    def verify(self, reader: Reader) -> None:
         """Has the host check the checksums of what it will read."""
 
     @abc.abstractmethod
-    def fill(self, reader: BundleReader) -> None:
+    def fill(self, reader: Reader) -> None:
         """Has the host read its values."""
 
 
@@ -65,18 +65,18 @@ def _on_their_hosts(targets: Sequence[Target], action: Callable[[Delegated], Non
     run_jobs(by_host.values(), work, _MOST_HOSTS_AT_ONCE)
 
 
-def fill_new(reader: BundleReader, targets: Sequence[Target]) -> None:
+def fill_new(reader: Reader, targets: Sequence[Target]) -> None:
     """Fills targets that nobody sees unless all goes well, so that no pass need come first."""
     fill(reader, targets, bool(reader.settings.verify_first), [])
 
 
-def verifies_first(reader: BundleReader) -> bool:
+def verifies_first(reader: Reader) -> bool:
     """Whether checksums are checked before live variables change."""
     choice = reader.settings.verify_first
     return reader.location.storage.verify_first if choice is None else choice
 
 
-def fill_live(reader: BundleReader, targets: Sequence[Target]) -> None:
+def fill_live(reader: Reader, targets: Sequence[Target]) -> None:
     """Fills targets that are in use. An error says which of them have changed."""
     changed: list[Target] = []
     try:
@@ -92,9 +92,7 @@ def fill_live(reader: BundleReader, targets: Sequence[Target]) -> None:
         raise type(error)([*error.lines[:-1], last], error._fault) from error.__cause__
 
 
-def fill(
-    reader: BundleReader, targets: Sequence[Target], verify: bool, changed: list[Target]
-) -> None:
+def fill(reader: Reader, targets: Sequence[Target], verify: bool, changed: list[Target]) -> None:
     """Checks the files, and with `verify` all checksums, and only then fills the targets.
 
     Each target is noted in `changed` as it is touched.
@@ -111,7 +109,7 @@ def fill(
     meter.finish()
 
 
-def _batches(reader: BundleReader, targets: Sequence[Target]) -> list[list[Whole]]:
+def _batches(reader: Reader, targets: Sequence[Target]) -> list[list[Whole]]:
     """The whole targets, in groups that are staged together. The first is within the limit."""
     batches: list[list[Whole]] = [[]]
     staged, limit = 0, reader.settings.budget.batch
@@ -131,7 +129,7 @@ def _requests(targets: Iterable[Target]) -> list[Request]:
 
 
 def _check(
-    reader: BundleReader, targets: Sequence[Target], first: Sequence[Whole], verify: bool
+    reader: Reader, targets: Sequence[Target], first: Sequence[Whole], verify: bool
 ) -> Meter:
     """Checks all but the first batch, which is read before anything changes in any case."""
     skipped = set(map(id, first))
@@ -152,7 +150,7 @@ def _check(
 
 
 def _fill(
-    reader: BundleReader,
+    reader: Reader,
     targets: Sequence[Target],
     batches: Sequence[Sequence[Whole]],
     meter: Meter,
@@ -198,7 +196,7 @@ def _fill(
             composite.close()
 
 
-def _cost(reader: BundleReader, match: Match, box: Box) -> int:
+def _cost(reader: Reader, match: Match, box: Box) -> int:
     """The host memory that staging a box takes."""
     if match.dtype.itemsize:
         return box.size * match.dtype.itemsize
@@ -209,7 +207,7 @@ def _cost(reader: BundleReader, match: Match, box: Box) -> int:
 
 
 def _fill_batch(
-    reader: BundleReader, batch: Sequence[Whole], meter: Meter, changed: list[Target]
+    reader: Reader, batch: Sequence[Whole], meter: Meter, changed: list[Target]
 ) -> None:
     requests: list[Request] = []
     values: list[list[NDArray[Any]]] = []
@@ -225,7 +223,7 @@ def _fill_batch(
         target.take(arrays)
 
 
-def _fill_piecewise(reader: BundleReader, target: Piecewise, meter: Meter, limit: int) -> None:
+def _fill_piecewise(reader: Reader, target: Piecewise, meter: Meter, limit: int) -> None:
     ((match, held),) = target.parts
     region = match.stored_part(held) if match.keeps else held
     if region and match.dtype.name == "string" and match.stored_part(region) == region:
@@ -240,7 +238,7 @@ def _fill_piecewise(reader: BundleReader, target: Piecewise, meter: Meter, limit
 
 
 def stream(
-    reader: BundleReader, match: Match, region: Box, limit: int, meter: Meter | None
+    reader: Reader, match: Match, region: Box, limit: int, meter: Meter | None
 ) -> Iterator[tuple[Box, NDArray[Any]]]:
     """The values of a region in row-major order, in pieces of about `limit` bytes or less."""
     reader.check(match.requests(region))

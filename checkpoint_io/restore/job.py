@@ -10,7 +10,7 @@ from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.filling import fill_live, fill_new
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Target
 
 
@@ -49,7 +49,7 @@ class Restorable(abc.ABC):
         """Takes back what `targets` has arranged for later, after a failure or a dry run."""
 
 
-def restore(state: Restorable, reader: BundleReader, options: CheckpointOptions) -> None:
+def restore(state: Restorable, reader: Reader, options: CheckpointOptions) -> None:
     """Restores a state. If it does not match the checkpoint, nothing changes."""
     matcher = Matcher(reader, options.rules)
     try:
@@ -63,9 +63,7 @@ def restore(state: Restorable, reader: BundleReader, options: CheckpointOptions)
         raise
 
 
-def report_restore(
-    state: Restorable, reader: BundleReader, options: CheckpointOptions
-) -> RestoreReport:
+def report_restore(state: Restorable, reader: Reader, options: CheckpointOptions) -> RestoreReport:
     """What a restore would do. No value changes."""
     try:
         state.targets(Matcher(reader, options.rules), options, dry_run=True)

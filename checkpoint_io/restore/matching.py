@@ -10,7 +10,7 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules, warn_of_shadowed
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import log
 from sharding_policies.dtypes import DType
@@ -25,7 +25,7 @@ _MOST_COMPARISONS = 50_000
 class Matcher:
     """Matches one target at a time. `finish` then raises for all that did not fit."""
 
-    def __init__(self, reader: BundleReader, rules: RestoreRules | None) -> None:
+    def __init__(self, reader: Reader, rules: RestoreRules | None) -> None:
         self.reader = reader
         self._rules = rules
         self._matches: dict[str, Match] = {}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import ClassVar, NoReturn, TypeVar
 
 from checkpoint_io.bundle import entries, index_reader
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
@@ -33,7 +34,7 @@ from sharding_policies.tensors import Piece
 
 _REMEDY = "Restore an older checkpoint."
 _MISSING, _SHORT = "the file is missing", "it ends at byte"
-# How the problems begin that are those of a file, and so of many tensors at once.
+# The first words of the problems that affect a whole file, and so many tensors at once.
 FILE_PROBLEMS = (_MISSING, _SHORT, VANISHED)
 
 
@@ -43,7 +44,7 @@ class Damage:
 
     Attributes:
         file: The damaged file.
-        key: The tensor, or "" if the index itself cannot be read.
+        key: The tensor, or "" if the damage is to the index or another part of the file.
         box: The part of the tensor that is affected.
         problem: What is wrong, such as "checksum mismatch".
     """
@@ -58,78 +59,103 @@ class Damage:
         return f"{printable(self.file)} is damaged: {self.problem}{where}"
 
 
+class FileDamage(FormatError):
+    """Damage that keeps a whole file from being read. It is the cause of the user's error."""
+
+    file = ""
+
+
+def damaged_file(
+    file: str, problem: object, advice: str = "", fault: Fault = Fault.DAMAGED
+) -> NoReturn:
+    """Raises the error for a file that cannot be read at all, in a form that `verify` reports."""
+    cause = FileDamage(str(problem))
+    cause.file = file
+    message = f"{file} is damaged: {problem}. {advice}".rstrip()
+    raise CorruptCheckpointError(message, fault) from cause
+
+
 OnDamage = Callable[[Damage, Fault], None]
-# Finds the label of each key that has one.
-Namer = Callable[["BundleReader"], Mapping[str, entries.Label]]
+_Self = TypeVar("_Self", bound="Reader")
 
 
-class BundleReader:
-    """One checkpoint, as its index described it when it was opened. It holds no file open."""
+class Reader(abc.ABC):
+    """The tensors of one checkpoint in any format, as they were listed when it was opened.
 
-    def __init__(self, location: Location, settings: Settings, namer: Namer | None = None) -> None:
-        self._namer = namer
+    A subclass says where each piece lies in its numbered files, and this class reads them. Threads
+    may share a reader. It holds no file open, but may own temporary files until it is closed.
+
+    Attributes:
+        prefix: The checkpoint's prefix, or the path of its file.
+        format_name: The format, for messages and reports.
+        has_checksums: Whether a read finds values that were damaged.
+        has_positional_keys: Whether a key gives only a weight's position in a Keras model.
+        stock_readable: Whether TensorFlow's own ops can read `prefix`.
+        optimizer_keys: The keys of optimizer state, or None if the checkpoint does not say.
+        metadata: What the writer said of the file as a whole, as JSON.
+        policy: The description of the policy that wrote the files, if it is recorded.
+        record: A manager's record of the save, as JSON, if there is one.
+    """
+
+    format_name: ClassVar[str]
+    has_checksums = False
+    has_positional_keys = False
+    stock_readable = False
+    optimizer_keys: Set[str] | None = None
+    metadata = policy = record = ""
+    tensors: Mapping[str, StoredTensor]
+
+    def __init__(self, location: Location, settings: Settings) -> None:
         self.location = location
         self.settings = settings
         self._storage, self.prefix = location.storage, location.path
-        self._index_path = entries.index_path(self.prefix)
-        with explained("read", self._index_path):
-            self._stamp, index = self._read_index()
-        self.header, self.tensors = index.header, index.tensors
+        self._index_path = self.prefix  # The file that lists the pieces.
         self._stamps: dict[int, Stamp | None] = {}  # As last seen, by shard; None if missing.
         self._box_indexes: dict[str, BoxIndex] = {}
         self._fetcher = Fetcher(self._storage, self.data_path)
 
-    def _read_index(self) -> tuple[Hashable, entries.Index]:
-        path, storage = self._index_path, self._storage
-        try:
-            while True:
-                stamp = storage.stamp(path)
-                index_reader.check_size(stamp.size)
-                try:
-                    data = storage.read(path, 0, stamp.size) if stamp.size else b""
-                    return stamp, index_reader.parse_index(data)
-                except (FormatError, EOFError):
-                    if storage.stamp(path) == stamp:  # Otherwise a save has just replaced it.
-                        raise
-        except (FileNotFoundError, NotADirectoryError):
-            raise CheckpointError(self._not_found(), Fault.MISSING) from None
-        except index_reader.UnsupportedError as error:
-            raise CheckpointError(f"Cannot read {path}: {error}.") from None
-        except (FormatError, EOFError) as error:
-            message = f"{path} is damaged: {error}. {_REMEDY}"
-            raise CorruptCheckpointError(message) from error
+    def __enter__(self: _Self) -> _Self:
+        return self
 
-    def _not_found(self) -> str:
-        match = entries.DATA_FILE.fullmatch(self.prefix)
-        meant = match["prefix"] if match else self.prefix.removesuffix(".index")
-        hint = f" Pass the prefix, {meant}." if meant != self.prefix else ""
-        folder, name = os.path.split(self._index_path)
-        with contextlib.suppress(NotADirectoryError):  # This also reports a missing bucket.
-            near = sorted(n[:-6] for n in self._storage.names(folder) if n.endswith(".index"))
-            hint = hint or (f" The folder has {listing(near)}." if near else "")
-        return f"There is no checkpoint at {self.prefix}: {name} does not exist.{hint}"
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def attach_names(self) -> None:
-        """Labels the tensors, which takes reading the object graph, unless that has been done."""
-        namer, self._namer = self._namer, None
-        for key, label in (namer(self) if namer else {}).items():
-            if key in self.tensors:
-                self.tensors[key].label = label
+    def close(self) -> None:  # noqa: B027
+        """Removes the reader's temporary files, if it has any."""
 
+    @abc.abstractmethod
     def data_path(self, shard: int) -> str:
-        """The name of a data file."""
-        return entries.data_path(self.prefix, shard, self.header.num_shards)
+        """The path of a numbered file."""
 
+    @abc.abstractmethod
     def is_current(self) -> bool:
         """Whether the prefix still holds the checkpoint that was opened."""
-        with explained("read", self._index_path):
-            try:
-                return self._storage.stamp(self._index_path) == self._stamp
-            except FileNotFoundError:
-                return False
+
+    @property
+    def series(self) -> str:
+        """The part of the prefix that the numbered saves of one run share."""
+        return self.prefix
+
+    def is_reused(self, shard: int) -> bool:
+        """Whether a file was reused from an earlier checkpoint."""
+        return False
+
+    def attach_names(self) -> None:  # noqa: B027
+        """Gives the tensors their labels, if the format needs another read for that."""
+
+    def optimizer_variables(self) -> list[dict[int, str]]:
+        """For each Keras optimizer, the keys of its variables by their positions in its list."""
+        return []
+
+    def damage_outside_tensors(self) -> list[Damage]:
+        """Checks the checksums of whatever else the format stores, such as a model's config."""
+        return []
+
+    def record_damage(self) -> None:  # noqa: B027
+        """Keeps later saves from reusing these files, if they could."""
 
     def check(self, requests: Iterable[Request]) -> None:
-        """Checks that the files are there and long enough. Call it before allocating."""
+        """Checks that the files are there and long enough, so that a caller can allocate."""
         self._resolve(requests, self.refuse)
 
     def read(
@@ -153,17 +179,17 @@ class BundleReader:
 
         A piece has one checksum, so damage may show only after its batches have been handed over.
         """
-        needs = self._resolve([Request(key, box)], self.refuse)
-        for need in needs:
-            need.sink = sink
-        self._fetch(needs, meter, self.refuse, threads=1)
+        reads = self._resolve([Request(key, box)], self.refuse)
+        for read in reads:
+            read.sink = sink
+        self._fetch(reads, meter, self.refuse, threads=1)
 
     def read_excerpt(self, key: str, box: Box, offset: int, out: Bytes) -> None:
         """Fills `out` from an offset in one string, or in the entry of one variant piece."""
-        (need,) = self._resolve([Request(key, box)], self.refuse)
-        need.excerpt = offset, out
-        need.trusted = self._fetcher.trusts(need)
-        self._fetch([need], None, self.refuse, threads=1)
+        (read,) = self._resolve([Request(key, box)], self.refuse)
+        read.excerpt = offset, out
+        read.trusted = self._fetcher.trusts(read)
+        self._fetch([read], None, self.refuse, threads=1)
 
     def crosses(self, tensor: StoredTensor, boxes: Iterable[Box]) -> bool:
         """Whether some box and some stored piece share elements that lie apart in either."""
@@ -177,7 +203,7 @@ class BundleReader:
 
     def _fetch(
         self,
-        needs: Sequence[PieceRead],
+        reads: Sequence[PieceRead],
         meter: Meter | None,
         report: OnDamage,
         threads: int | None,
@@ -194,7 +220,7 @@ class BundleReader:
         budget = self.settings.budget
         each = budget.total // (2 * storage.read_threads * storage.copies)  # Half is for staging.
         read_bytes = max(min(storage.read_bytes, each) // BLOCK_BYTES, 1) * BLOCK_BYTES
-        chunks = (chunk for need in needs for chunk in chunks_of(need, read_bytes))
+        chunks = (chunk for read in reads for chunk in chunks_of(read, read_bytes))
         admitted = budget.workers(threads or storage.read_threads, read_bytes * storage.copies)
         with explained("read", self.prefix), admitted as workers:
             run_jobs(
@@ -202,24 +228,20 @@ class BundleReader:
                 lambda group, scratch: fetcher.fetch(group, scratch, on_failure, meter, repeats),
                 workers,
             )
-        for need in needs:
-            fetcher.check_whole_piece(need, on_failure)
-        changed = self._changed_under([n for n in needs if n.trusted or not n.piece.has_crc])
-        for need in changed:
-            if not need.piece.has_crc:
-                path = self.data_path(need.piece.shard)
-                raise CheckpointError(f"{path} changed while it was being read. Try again.")
+        for read in reads:
+            fetcher.check_whole_piece(read, on_failure)
+        changed = self._changed_under([n for n in reads if n.trusted or not n.piece.has_crc])
         if changed:
             self._fetch(changed, None, report, threads)
 
     def _changed_under(self, unchecked: Sequence[PieceRead]) -> list[PieceRead]:
-        """Those reads whose file has changed, as reads that take nothing on trust."""
-        self._measure({need.piece.shard for need in unchecked})
-        now = [(need, self._stamps[need.piece.shard]) for need in unchecked]
+        """The reads whose file has changed, set up to be done again with every check."""
+        self._measure({read.piece.shard for read in unchecked})
+        now = [(read, self._stamps[read.piece.shard]) for read in unchecked]
         return [
-            dataclasses.replace(need, version=stamp, trusted=False)
-            for need, stamp in now
-            if stamp != need.version
+            dataclasses.replace(read, version=stamp, trusted=False)
+            for read, stamp in now
+            if stamp != read.version
         ]
 
     def stored_bytes(self, key: str, box: Box) -> int:
@@ -233,23 +255,25 @@ class BundleReader:
 
     def _resolve(self, requests: Iterable[Request], report: OnDamage) -> list[PieceRead]:
         """Finds the pieces under each request, in file order, and reports those not there."""
-        needs = self._needs(requests, report)
-        self._measure({piece.shard for piece in needs} - self._stamps.keys())
+        reads = self._piece_reads(requests, report)
+        self._measure({piece.shard for piece in reads} - self._stamps.keys())
         present = []
-        for piece, need in needs.items():
-            need.version = file = self._stamps[piece.shard]
+        for piece, read in reads.items():
+            read.version = file = self._stamps[piece.shard]
             if file is not None and file.size >= piece.offset + piece.size:
-                need.trusted = self._fetcher.trusts(need)
-                present.append(need)
+                read.trusted = self._fetcher.trusts(read)
+                present.append(read)
                 continue
             problem, kind = f"{_MISSING}, and with it the values", Fault.MISSING
             if file is not None:
                 problem, kind = f"{_SHORT} {file.size:,}, cutting off values", Fault.SHORT
-            report(Damage(self.data_path(piece.shard), need.tensor.key, piece.box, problem), kind)
-        return sorted(present, key=lambda need: (need.piece.shard, need.piece.offset))
+            report(Damage(self.data_path(piece.shard), read.tensor.key, piece.box, problem), kind)
+        return sorted(present, key=lambda read: (read.piece.shard, read.piece.offset))
 
-    def _needs(self, requests: Iterable[Request], report: OnDamage) -> dict[StoredPiece, PieceRead]:
-        needs: dict[StoredPiece, PieceRead] = {}
+    def _piece_reads(
+        self, requests: Iterable[Request], report: OnDamage
+    ) -> dict[StoredPiece, PieceRead]:
+        reads: dict[StoredPiece, PieceRead] = {}
         for key, box, out in requests:
             tensor = self.tensors[key]
             under = self.pieces_under(tensor, box)
@@ -258,11 +282,11 @@ class BundleReader:
                 problem = "overlapping slices" if fault.repeated else "no slice holds the elements"
                 report(Damage(self._index_path, key, fault.box, problem), Fault.DAMAGED)
             for piece, part in under:
-                if piece not in needs:
-                    needs[piece] = PieceRead(tensor, piece, [])
+                if piece not in reads:
+                    reads[piece] = PieceRead(tensor, piece, [])
                 view = out if out is None or part is box else out[geometry.index_in(part, box)]
-                needs[piece].destinations.append(Destination(part, view))
-        return needs
+                reads[piece].destinations.append(Destination(part, view))
+        return reads
 
     def pieces_under(self, tensor: StoredTensor, box: Box) -> Sequence[tuple[StoredPiece, Box]]:
         """The stored pieces that meet a box, each with the part that it holds."""
@@ -275,13 +299,16 @@ class BundleReader:
 
     def _measure(self, shards: set[int]) -> None:
         def measure(shard: int, _: object) -> None:
-            try:
-                self._stamps[shard] = self._storage.stamp(self.data_path(shard))
-            except FileNotFoundError:
-                self._stamps[shard] = None
+            self._stamps[shard] = self._stamp_of(shard)
 
         with explained("read", self.prefix):
             run_jobs(shards, measure, self._storage.read_threads)
+
+    def _stamp_of(self, shard: int) -> Stamp | None:
+        try:
+            return self._storage.stamp(self.data_path(shard))
+        except FileNotFoundError:
+            return None
 
     def refuse(self, damage: Damage, fault: Fault) -> NoReturn:
         """Raises the error for some damage."""
@@ -290,5 +317,73 @@ class BundleReader:
                 f"{self.prefix} was replaced or deleted while it was being read. Open it again.",
                 fault,
             )
-        damage_notes.record(self.location.storage, self.prefix)
+        self.record_damage()
         raise CorruptCheckpointError(f"{damage}. {_REMEDY}", fault)
+
+
+class BundleReader(Reader):
+    """A checkpoint in TensorFlow's own format: an index and its data files.
+
+    It lies below `formats` because a save reads its base. `formats.bundles` adds the object graph.
+    """
+
+    format_name = "TensorFlow"
+    has_checksums = stock_readable = True
+
+    def __init__(self, location: Location, settings: Settings) -> None:
+        super().__init__(location, settings)
+        self._index_path = entries.index_path(self.prefix)
+        with explained("read", self._index_path):
+            self._stamp, index = self._read_index()
+        self.header, self.tensors = index.header, index.tensors
+        self.metadata = self.header.metadata
+        self.policy, self.record = self.header.policy, self.header.record
+
+    def _read_index(self) -> tuple[Stamp, entries.Index]:
+        path, storage = self._index_path, self._storage
+        try:
+            while True:
+                stamp = storage.stamp(path)
+                index_reader.check_size(stamp.size)
+                try:
+                    data = storage.read(path, 0, stamp.size) if stamp.size else b""
+                    return stamp, index_reader.parse_index(data)
+                except (FormatError, EOFError):
+                    if storage.stamp(path) == stamp:  # Otherwise a save has just replaced it.
+                        raise
+        except (FileNotFoundError, NotADirectoryError):
+            raise CheckpointError(self._not_found(), Fault.MISSING) from None
+        except index_reader.UnsupportedError as error:
+            raise CheckpointError(f"Cannot read {path}: {error}.") from None
+        except (FormatError, EOFError) as error:
+            damaged_file(path, error, _REMEDY)
+
+    def _not_found(self) -> str:
+        match = entries.DATA_FILE.fullmatch(self.prefix)
+        meant = match["prefix"] if match else self.prefix.removesuffix(".index")
+        hint = f" Pass the prefix, {meant}." if meant != self.prefix else ""
+        folder, name = os.path.split(self._index_path)
+        with contextlib.suppress(NotADirectoryError):  # This also reports a missing bucket.
+            near = sorted(n[:-6] for n in self._storage.names(folder) if n.endswith(".index"))
+            hint = hint or (f" The folder has {listing(near)}." if near else "")
+        return f"There is no checkpoint at {self.prefix}: {name} does not exist.{hint}"
+
+    def data_path(self, shard: int) -> str:
+        return entries.data_path(self.prefix, shard, self.header.num_shards)
+
+    def is_current(self) -> bool:
+        with explained("read", self._index_path):
+            try:
+                return self._storage.stamp(self._index_path) == self._stamp
+            except FileNotFoundError:
+                return False
+
+    @property
+    def series(self) -> str:
+        return self.prefix.rstrip("0123456789")
+
+    def is_reused(self, shard: int) -> bool:
+        return self.header.is_reused(shard)
+
+    def record_damage(self) -> None:
+        damage_notes.record(self._storage, self.prefix)

@@ -7,13 +7,13 @@ from typing import Any
 from checkpoint_io.bundle import graphs, protos
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CorruptCheckpointError, FormatError
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.sources import objects
 from checkpoint_io.transfer.targets import Request
 from sharding_policies import geometry
 
 
-def read_graph(reader: BundleReader, message: Any = protos.Graph) -> Any | None:
+def read_graph(reader: Reader, message: Any = protos.Graph) -> Any | None:
     """The object graph as a `message`, or None if the checkpoint is name-based."""
     stored = reader.tensors.get(OBJECT_GRAPH_KEY)
     if stored is None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.parallel import Bytes
 from checkpoint_io.transfer.sources import Source
 from checkpoint_io.transfer.targets import Match, Request
@@ -22,7 +22,7 @@ from sharding_policies.tensors import TensorInfo, string_info, with_details
 class StoredSource(Source):
     """Reads a matched tensor, or one box of it, as it is asked for."""
 
-    def __init__(self, reader: BundleReader, match: Match, box: Box | None = None) -> None:
+    def __init__(self, reader: Reader, match: Match, box: Box | None = None) -> None:
         self.reader = reader
         self._match = match
         self._lock = threading.Lock()
@@ -45,7 +45,7 @@ class StoredSource(Source):
             self.info = with_details(self.info, _sharding=match.stored.sharding)
 
     @classmethod
-    def of_pieces(cls, reader: BundleReader, match: Match) -> list[StoredSource]:
+    def of_pieces(cls, reader: Reader, match: Match) -> list[StoredSource]:
         """A source for each stored slice."""
         if match.shape != match.stored.shape:
             raise MismatchError(f"{match.key} cannot be resized and keep its slices.")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.parallel import Scratch
@@ -50,7 +50,7 @@ def gathered(
     sizes = [box.size * dtypes.BY_NAME[sources[n].info.dtype].itemsize for n, box in cuts]
     held = sum(sizes) + _WIDEST_ELEMENT * len(sizes)
     buffer, position = Scratch().take(held), 0
-    requests: dict[BundleReader, list[Request]] = {}
+    requests: dict[Reader, list[Request]] = {}
     for (tensor, box), size in zip(cuts, sizes, strict=True):
         if isinstance(source := sources[tensor], StoredSource):
             own = source.expect(box, buffer[position : position + size])
@@ -58,6 +58,6 @@ def gathered(
         position += size + -size % _WIDEST_ELEMENT
     del buffer  # It goes with the last box that is read.
     with budget.holding(held):
-        while requests:
-            BundleReader.read(*requests.popitem())
+        for reader in list(requests):
+            reader.read(requests.pop(reader))
         yield

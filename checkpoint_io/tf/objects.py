@@ -18,7 +18,7 @@ from checkpoint_io.keras.objects import AnyCheckpoint, Objects, Result, Status
 from checkpoint_io.keras.private.tracking import is_trackable
 from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.restore.job import restore
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime import background
 from checkpoint_io.storage import PathLike, locate
 from checkpoint_io.storage.base import Folders
@@ -147,7 +147,7 @@ def _for_stock_ops(options: CheckpointOptions, reason: str) -> CheckpointOptions
     return options
 
 
-def _open_unless_v1(prefix: str, options: CheckpointOptions) -> BundleReader | None:
+def _open_unless_v1(prefix: str, options: CheckpointOptions) -> Reader | None:
     """Opens a checkpoint, or returns None for one in TensorFlow's single-file V1 format."""
     try:
         return open_prefix(prefix, settings_of(options))

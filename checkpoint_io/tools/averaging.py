@@ -20,7 +20,7 @@ from checkpoint_io.manager.listing import runs_in
 from checkpoint_io.manager.mirror.history import is_after
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
@@ -69,6 +69,7 @@ def average(
     settings = Settings.of(memory_budget, durable, None, progress, storage_options)
     policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
     paths = [prefixes] if isinstance(prefixes, str | bytes | os.PathLike) else list(prefixes)
+    readers: list[Reader]
     if last is not None or best is not None:
         readers = [open_bundle(p, settings) for p in _chosen(paths, last, best, storage_options)]
     elif len(paths) < 2:
@@ -129,9 +130,9 @@ def _with_score(record: Record, ranking: Retention) -> str:
     return f"{record.name} ({ranking.metric}={record.metrics[ranking.metric]:.5g})"
 
 
-def _oldest_first(readers: list[BundleReader]) -> list[BundleReader]:
+def _oldest_first(readers: list[Reader]) -> list[Reader]:
     """By their managers' records, or else by the numbers in their names, or else as given."""
-    records = {r: Record.from_json(r.header.record) for r in readers if r.header.record}
+    records = {r: Record.from_json(r.record) for r in readers if r.record}
     known = {reader: record for reader, record in records.items() if record}
     for reader in (reader for reader, record in known.items() if not record.finite):
         log.warning("Training had blown up by %s.", reader.prefix)
@@ -141,7 +142,7 @@ def _oldest_first(readers: list[BundleReader]) -> list[BundleReader]:
     return sorted(readers, key=lambda r: (len(r.prefix), r.prefix)) if is_one_run else readers
 
 
-def _tensors(reader: BundleReader, drop_optimizer: bool) -> dict[str, Match]:
+def _tensors(reader: Reader, drop_optimizer: bool) -> dict[str, Match]:
     """By a key that, unlike a Keras 3 weight's own, does not depend on what is frozen."""
     reader.attach_names()
     return {
@@ -151,7 +152,7 @@ def _tensors(reader: BundleReader, drop_optimizer: bool) -> dict[str, Match]:
     }
 
 
-def _sources(readers: Sequence[BundleReader], drop_optimizer: bool) -> list[Source]:
+def _sources(readers: Sequence[Reader], drop_optimizer: bool) -> list[Source]:
     newest, turns = readers[-1], threading.Semaphore(_SUMS_AT_ONCE)
     tensors = [_tensors(reader, drop_optimizer) for reader in readers]
     for reader, own in zip(readers, tensors, strict=True):
@@ -180,7 +181,7 @@ def _is_averaged(match: Match) -> bool:
 
 
 def _require_alike(
-    a: BundleReader, in_a: Mapping[str, Match], b: BundleReader, in_b: Mapping[str, Match]
+    a: Reader, in_a: Mapping[str, Match], b: Reader, in_b: Mapping[str, Match]
 ) -> None:
     first, second = (
         {(key, m.dtype.name, m.shape) for key, m in matches.items() if _is_averaged(m)}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.restore.filling import stream
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.transfer.sources import objects
@@ -22,7 +22,7 @@ _LONG_BYTES = 1 << 20
 
 
 def side_by_side(
-    tensors: Sequence[tuple[BundleReader, Match]], limit: int, meter: Meter | None
+    tensors: Sequence[tuple[Reader, Match]], limit: int, meter: Meter | None
 ) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
     """The same box of each tensor, in row-major order. A long string comes as its digest."""
     sources = [StoredSource(reader, match) for reader, match in tensors]

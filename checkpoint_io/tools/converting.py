@@ -13,7 +13,7 @@ from checkpoint_io.formats import keras_files, npz_files, safetensors_files
 from checkpoint_io.formats.keras_graph import KERAS_STATE, TRAINING_STATE, is_seed
 from checkpoint_io.manager.finding import expand, open_bundle
 from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location, locate, scheme_of
 from checkpoint_io.tools import naming, resharding
@@ -38,7 +38,7 @@ _NOT_WRITTEN = (
 
 
 @contextlib.contextmanager
-def open_any(path: str, settings: Settings, scratch: str | None = None) -> Iterator[BundleReader]:
+def open_any(path: str, settings: Settings, scratch: str | None = None) -> Iterator[Reader]:
     """Opens a checkpoint, safetensors files or their folder, an .npz or a Keras file."""
     place = locate(expand(path), settings.storage_options)
     if os.path.isdir(place.path):
@@ -106,9 +106,7 @@ def convert(
         return len(matches), safetensors_files.write_files(reader, matches, target, cap, overwrite)
 
 
-def _portable(
-    reader: BundleReader, matches: Sequence[Match], rules: RestoreRules | None
-) -> list[Match]:
+def _portable(reader: Reader, matches: Sequence[Match], rules: RestoreRules | None) -> list[Match]:
     """Leaves out what we save beside a Keras model's weights, and other formats cannot use."""
     kept, vocabularies = [], []
     is_chosen = rules is not None and rules.include is not None
@@ -123,7 +121,7 @@ def _portable(
     return kept
 
 
-def _is_training_state(reader: BundleReader, tensor: StoredTensor) -> bool:
+def _is_training_state(reader: Reader, tensor: StoredTensor) -> bool:
     """What the callback needs to resume, and the emptied tables in which `adapt` counts tokens."""
     first = tensor.key.partition("/")[0]
     if TRAINING_STATE in reader.tensors and (

@@ -11,7 +11,7 @@ from checkpoint_io.formats import keras_names
 from checkpoint_io.formats.keras_files import KerasReader
 from checkpoint_io.formats.keras_graph import is_optimizer, key_of, nodes_in_list
 from checkpoint_io.pairing import name_pairs
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.tools.naming import VALUE_SUFFIX, name_of
 
@@ -19,7 +19,7 @@ _POSITIONAL = re.compile(r"(^|/)(layer(_with_weights)?-)?[0-9]+(/|$)")
 Tensors = dict[str, StoredTensor]
 
 
-def find(a: BundleReader, b: BundleReader) -> dict[str, str]:
+def find(a: Reader, b: Reader) -> dict[str, str]:
     """The key in `b` for each key in `a` that has a counterpart."""
     a.attach_names()
     b.attach_names()
@@ -51,7 +51,7 @@ def _is_slot(tensor: StoredTensor) -> bool:
 class _Search:
     """The pairs so far, and the tensors that are left on each side."""
 
-    def __init__(self, a: BundleReader, b: BundleReader) -> None:
+    def __init__(self, a: Reader, b: Reader) -> None:
         self._all = a.tensors, b.tensors
         self._a, self._b = (
             {key: t for key, t in side.items() if key != OBJECT_GRAPH_KEY} for side in self._all
@@ -122,7 +122,7 @@ class _Search:
         self.take({k: k for k in self._a if self._a_names[k] == self._b_names.get(k)})
 
 
-def _attributes(reader: BundleReader) -> dict[str, str]:
+def _attributes(reader: Reader) -> dict[str, str]:
     """The attributes that lead to each weight. Stock TensorFlow may keep no better name."""
     paths = {}
     for key, tensor in reader.tensors.items():
@@ -149,7 +149,7 @@ def _numbered(words: Mapping[str, str]) -> Mapping[str, str]:
     return words
 
 
-def _optimizer_places(reader: BundleReader) -> dict[str, tuple[int, int]]:
+def _optimizer_places(reader: Reader) -> dict[str, tuple[int, int]]:
     """Each variable's place in its optimizer's list, and the length of that list."""
     lists: dict[object, dict[int, str]] = collections.defaultdict(dict)
     if isinstance(reader, KerasReader):

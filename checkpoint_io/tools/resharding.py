@@ -19,7 +19,7 @@ from checkpoint_io.manager.records import Record
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.rules import RestoreRules, require_rules, warn_of_unused_renames
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
@@ -92,7 +92,7 @@ class _Planned(Savable):
 
 
 def write_copy(
-    reader: BundleReader,
+    reader: Reader,
     target: Location,
     layout: Layout,
     sources: Sequence[Source],
@@ -100,7 +100,7 @@ def write_copy(
 ) -> None:
     """Saves a rewritten checkpoint with its metadata, and what its manager recorded."""
     settings, record = reader.settings, ""
-    if with_record and reader.header.record and (old := Record.from_json(reader.header.record)):
+    if with_record and reader.record and (old := Record.from_json(reader.record)):
         name = os.path.basename(target.path)
         record = dataclasses.replace(old, name=name).to_json()
     options = CheckpointOptions(
@@ -108,7 +108,7 @@ def write_copy(
         progress=settings.progress,
         storage_options=settings.storage_options,
     )
-    capture = Capture(sources, layout, reader.header.metadata, budget=settings.budget)
+    capture = Capture(sources, layout, reader.metadata, budget=settings.budget)
     save(_Planned(capture), target.path, options, record)
 
 
@@ -127,7 +127,7 @@ def refuse_existing(file: Location, overwrite: bool) -> None:
 
 
 def select(
-    reader: BundleReader, rules: RestoreRules | None, drop_optimizer: bool, names: bool = False
+    reader: Reader, rules: RestoreRules | None, drop_optimizer: bool, names: bool = False
 ) -> list[Match]:
     """The tensors to carry over, without the object graph. `names` will stand for their keys."""
     dropped = {OBJECT_GRAPH_KEY}
@@ -151,7 +151,7 @@ def select(
 
 
 def plan_copy(
-    reader: BundleReader,
+    reader: Reader,
     policy: ShardingPolicy | None,
     rules: RestoreRules | None = None,
     drop_optimizer: bool = False,

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.formats import bands
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.tools import comparable, counterparts
@@ -28,7 +28,7 @@ _MOST_ELEMENTS = 1 << 20
 
 
 def _stream(
-    tensors: Sequence[tuple[BundleReader, StoredTensor]], meter: Meter | None
+    tensors: Sequence[tuple[Reader, StoredTensor]], meter: Meter | None
 ) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
     """The same box of each tensor, in row-major order."""
     matched = [(reader, Match.as_stored(tensor)) for reader, tensor in tensors]
@@ -39,7 +39,7 @@ def _stream(
     return comparable.side_by_side(matched, elements * 8, meter)
 
 
-def preview(reader: BundleReader, tensor: StoredTensor, box: Box) -> NDArray[Any]:
+def preview(reader: Reader, tensor: StoredTensor, box: Box) -> NDArray[Any]:
     """A small box of a tensor, with each string or variant cut short."""
     match, shown = Match.as_stored(tensor), np.empty(box.shape, tensor.dtype.numpy)
     if tensor.dtype.name == "string":
@@ -77,9 +77,7 @@ class Statistics:
     std: float | None = None
 
 
-def statistics(
-    reader: BundleReader, tensor: StoredTensor, meter: Meter | None = None
-) -> Statistics:
+def statistics(reader: Reader, tensor: StoredTensor, meter: Meter | None = None) -> Statistics:
     """Reads a numeric tensor once."""
     found, mean, squares = Statistics(), 0.0, 0.0
     for _, (stored,) in _stream([(reader, tensor)], meter):
@@ -118,7 +116,7 @@ class Difference:
     name: str
 
 
-def compare(a: BundleReader, b: BundleReader, atol: float, rtol: float) -> Iterator[Difference]:
+def compare(a: Reader, b: Reader, atol: float, rtol: float) -> Iterator[Difference]:
     """Differences between each tensor and its counterpart. Object graphs are not compared.
 
     Values are equal if |a - b| <= atol + rtol * |b|, or both are NaN.

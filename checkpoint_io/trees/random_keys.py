@@ -9,7 +9,7 @@ import msgspec
 
 from checkpoint_io.arrays import ArraysFor, Like
 from checkpoint_io.errors import CorruptCheckpointError
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Match
 
 # The header's metadata maps text to text, and goes along into safetensors files.
@@ -28,7 +28,7 @@ def metadata(leaves: Mapping[str, Like], arrays_for: ArraysFor) -> str:
 
 
 def mismatches(
-    reader: BundleReader,
+    reader: Reader,
     matches: Mapping[str, Match],
     like: Mapping[str, Like],
     arrays_for: ArraysFor,
@@ -38,7 +38,7 @@ def mismatches(
     if not wanted:
         return {}
     try:
-        recorded = msgspec.convert(json.loads(reader.header.metadata or "{}"), dict[str, str])
+        recorded = msgspec.convert(json.loads(reader.metadata or "{}"), dict[str, str])
     except (ValueError, msgspec.ValidationError, RecursionError):
         message = f"{reader.prefix} is damaged: its metadata does not parse."
         raise CorruptCheckpointError(message) from None

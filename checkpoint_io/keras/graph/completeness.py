@@ -16,7 +16,7 @@ from checkpoint_io.keras.private.layers import is_keras_variable, path_of
 from checkpoint_io.keras.private.tracking import is_tf_variable
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from sharding_policies import log
 from sharding_policies.errors import listing
@@ -48,7 +48,7 @@ def report_of(loader: Loader) -> RestoreReport:
     return loader.matcher.report({info.key: info.name for _, info in unpaired_in(loader)})
 
 
-def require_model(reader: BundleReader, rules: RestoreRules | None) -> None:
+def require_model(reader: Reader, rules: RestoreRules | None) -> None:
     """Refuses a checkpoint that holds no `model`, unless a rename may make one."""
     graph = read_graph(reader)
     if graph is None:

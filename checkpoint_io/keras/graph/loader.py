@@ -18,7 +18,7 @@ from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.filling import fill_live
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.object_graph import Item, ObjectGraph
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.runtime import background
 from checkpoint_io.transfer.targets import Target
@@ -46,7 +46,7 @@ class Loader(abc.ABC):
         self.keras: KerasMatcher | None = None
 
     @property
-    def reader(self) -> BundleReader:
+    def reader(self) -> Reader:
         """The checkpoint."""
         return self.matcher.reader
 

@@ -15,7 +15,7 @@ from checkpoint_io.keras.private.derived import put_extras, refresh, retrace
 from checkpoint_io.keras.private.layers import is_any_keras_layer
 from checkpoint_io.keras.private.optimizers import has_listed_slots
 from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from sharding_policies import log
 from sharding_policies.errors import listing
 
@@ -69,7 +69,7 @@ class KerasMatcher:
             )
 
 
-def follow_renames(graph: Any, reader: BundleReader, rules: RestoreRules) -> dict[str, str] | None:
+def follow_renames(graph: Any, reader: Reader, rules: RestoreRules) -> dict[str, str] | None:
     """Edits a graph for the rules' renames, and gives the new keys. None if it cannot follow."""
     reader.attach_names()
     tensors = {key: t for key, t in reader.tensors.items() if key != OBJECT_GRAPH_KEY}

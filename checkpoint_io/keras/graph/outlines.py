@@ -31,7 +31,7 @@ from checkpoint_io.keras.private.layers import (
 from checkpoint_io.keras.private.tracking import children_of, is_tf_variable
 from checkpoint_io.pairing.alignment import Member
 from checkpoint_io.restore.object_graph import VALUE
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from sharding_policies.tensors import TensorInfo
 
 # They stand for a shape, where state has none that says anything about its layer.
@@ -49,7 +49,7 @@ class Outline(NamedTuple):
 class SavedLayers:
     """The layers of a stored object graph, and their state outside it."""
 
-    def __init__(self, graph: Any, reader: BundleReader, rename: Callable[[str], str]) -> None:
+    def __init__(self, graph: Any, reader: Reader, rename: Callable[[str], str]) -> None:
         self._graph, self._reader, self._rename = graph, reader, rename
         self._keys = keys_by_node(graph, reader.tensors)
         # The keys as stored, since a rename changes those in the graph.

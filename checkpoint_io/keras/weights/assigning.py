@@ -21,7 +21,7 @@ from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.job import restore
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import TensorInfo, dtypes, log
 from sharding_policies.errors import listing
@@ -58,7 +58,7 @@ class Pairs:
 def assign(
     objects: Objects,
     model: Any,
-    reader: BundleReader,
+    reader: Reader,
     pairs: Pairs,
     rules: RestoreRules,
     in_place: bool,
@@ -116,7 +116,7 @@ def _selects(rules: RestoreRules, stored: StoredTensor, wanted: TensorInfo) -> b
     return included and not any(test(info) for test in rules._exclude for info in infos)
 
 
-def _gaps(reader: BundleReader, pairs: Pairs, rules: RestoreRules) -> list[str]:
+def _gaps(reader: Reader, pairs: Pairs, rules: RestoreRules) -> list[str]:
     """The weights without a partner, on either side, that no rule leaves out."""
     gaps = []
     if missing := [info.name for info in pairs.missing if rules._selects(info)]:
@@ -127,7 +127,7 @@ def _gaps(reader: BundleReader, pairs: Pairs, rules: RestoreRules) -> list[str]:
     return gaps
 
 
-def _hand_over(reader: BundleReader, layer: Any, matches: Mapping[str, Match]) -> None:
+def _hand_over(reader: Reader, layer: Any, matches: Mapping[str, Match]) -> None:
     """Gives a layer its own store back, with the stored values in it."""
     if matches:
         store: dict[str, Any] = {}
@@ -144,7 +144,7 @@ def _finalize(model: Any, extras: list[tuple[Any, dict[str, NDArray[Any]]]]) -> 
         derived.retrace(model)
 
 
-def _warn_of_unsaved(model: Any, reader: BundleReader, pairs: Pairs) -> None:
+def _warn_of_unsaved(model: Any, reader: Reader, pairs: Pairs) -> None:
     offered = {id(layer) for layer, name, _ in pairs.extras if not name.endswith(derived.IDF)}
     adaptable = filter(derived.can_have_extras, all_layers(model))
     if names := [layer.name for layer in adaptable if id(layer) not in offered]:

@@ -17,7 +17,7 @@ from checkpoint_io.keras.weights.assigning import Pairs
 from checkpoint_io.keras.weights.layer_pairs import member_of, pair_listed
 from checkpoint_io.pairing.alignment import Member
 from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from sharding_policies.errors import listing
 
@@ -30,7 +30,7 @@ _NOT_WEIGHTS = re.compile(
 _RENAMED = {"depthwise_kernel": "kernel"}
 
 
-def pair_checkpoint(model: Any, reader: BundleReader, root: str | None) -> Pairs:
+def pair_checkpoint(model: Any, reader: Reader, root: str | None) -> Pairs:
     """Finds the stored tensors for a model's weights, below the path `root` of the checkpoint."""
     graph = read_graph(reader)
     if graph is None:
@@ -51,7 +51,7 @@ def pair_checkpoint(model: Any, reader: BundleReader, root: str | None) -> Pairs
 class _Pairing:
     """Walks the stored graph and the model together."""
 
-    def __init__(self, graph: Any, reader: BundleReader) -> None:
+    def __init__(self, graph: Any, reader: Reader) -> None:
         self._graph, self._reader = graph, reader
         self._paired: dict[int, Any] = {}
         self.variables: dict[str, Any] = {}

@@ -15,7 +15,7 @@ from checkpoint_io.keras.private.layers import all_layers, has_branches, inner_l
 from checkpoint_io.keras.weights import vocabularies
 from checkpoint_io.keras.weights.assigning import Pairs
 from checkpoint_io.pairing.alignment import Aligner, Member
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 
 # A model has a second edge to each layer with weights, out of step with the others.
 _DETOURS = re.compile(r"layer_with_weights-\d+|keras_api")
@@ -34,9 +34,7 @@ def _edges(node: Any) -> dict[str, int]:
     return {child.local_name: child.node_id for child in node.children}
 
 
-def offer_vocabularies(
-    pairs: Pairs, model: Any, reader: BundleReader, graph: Any, root: int
-) -> None:
+def offer_vocabularies(pairs: Pairs, model: Any, reader: Reader, graph: Any, root: int) -> None:
     """Only our checkpoints have the tokens. Stock TensorFlow's may have idf weights."""
     own, stored = dict(_own_lookups(model, "", set())), dict(_stored_lookups(graph, root, set()))
     layers, numbers = list(own), list(stored)
@@ -54,9 +52,7 @@ def offer_vocabularies(
             pairs.misfits[own[layer]] = f"it could be any of {len(stored)} saved lookup layers"
 
 
-def _state_of(
-    graph: Any, number: int, saved: Mapping[str, str], reader: BundleReader
-) -> dict[str, str]:
+def _state_of(graph: Any, number: int, saved: Mapping[str, str], reader: Reader) -> dict[str, str]:
     keys = {name: key for name, key in saved.items() if name in derived.EXTRAS}
     idf = _edges(graph.nodes[number]).get("idf_weights")
     if idf is not None and key_of(graph, idf) in reader.tensors:

@@ -10,7 +10,7 @@ from checkpoint_io.keras.graph.outlines import info_of
 from checkpoint_io.keras.private.layers import all_layers, has_branches
 from checkpoint_io.pairing.alignment import AMBIGUOUS, Member, pair_layers
 from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from sharding_policies import TensorInfo
 from sharding_policies.errors import listing
 
@@ -29,7 +29,7 @@ def member_of(
 
 
 def pair_or_refuse(
-    reader: BundleReader,
+    reader: Reader,
     saved: Mapping[_Old, Member],
     present: Mapping[_New, Member],
     kinds: Collection[str],
@@ -44,7 +44,7 @@ def pair_or_refuse(
 
 
 def pair_listed(
-    reader: BundleReader, saved: Mapping[_Old, Member], model: Any, rules: RestoreRules
+    reader: Reader, saved: Mapping[_Old, Member], model: Any, rules: RestoreRules
 ) -> list[tuple[Any, _Old]]:
     """Each of a Keras 3 model's layers with weights that has a partner, and that partner."""
     layers = [layer for layer in getattr(model, "layers", ()) if layer.weights]

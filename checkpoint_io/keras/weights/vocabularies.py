@@ -13,13 +13,13 @@ from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.derived import IDF, VOCABULARY
 from checkpoint_io.keras.private.file_layout import special_tokens
 from checkpoint_io.keras.weights.assigning import Pairs
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.sources import objects
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import dtypes
 
 
-def read_whole(reader: BundleReader, key: str) -> NDArray[Any]:
+def read_whole(reader: Reader, key: str) -> NDArray[Any]:
     """All of a tensor."""
     match = Match.as_stored(reader.tensors[key])
     reader.check(match.requests(match.box))

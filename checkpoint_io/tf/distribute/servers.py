@@ -13,7 +13,7 @@ from checkpoint_io.bundle import entries
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.restore.filling import Delegated
-from checkpoint_io.restore.reader import BundleReader, Damage
+from checkpoint_io.restore.reader import BundleReader, Damage, Reader
 from checkpoint_io.runtime.parallel import run_jobs, run_with_timeout
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import Location
@@ -169,11 +169,11 @@ class ServerTarget(Delegated):
         self.host = task_of(holding.device)
         self._holding, self._match, self._box = holding, match, box
 
-    def verify(self, reader: BundleReader) -> None:
+    def verify(self, reader: Reader) -> None:
         for piece, _ in self._pieces(reader):
             self._read(reader, piece)
 
-    def fill(self, reader: BundleReader) -> None:
+    def fill(self, reader: Reader) -> None:
         holding, match, box = self._holding, self._match, self._box
         pieces = self._pieces(reader)
         with tf.device(f"{self.host}/device:CPU:0"):
@@ -197,11 +197,11 @@ class ServerTarget(Delegated):
                 hand_over(holding.read(), self._holding.handles)
             tf.timestamp().numpy()
 
-    def _pieces(self, reader: BundleReader) -> Sequence[tuple[StoredPiece, Box]]:
+    def _pieces(self, reader: Reader) -> Sequence[tuple[StoredPiece, Box]]:
         part = self._match.stored_part(self._box)
         return reader.pieces_under(self._match.stored, part) if part else []
 
-    def _read(self, reader: BundleReader, piece: StoredPiece) -> Any:
+    def _read(self, reader: Reader, piece: StoredPiece) -> Any:
         """The very slice that was stored, which TensorFlow can read in any dtype."""
         stored = self._match.stored
         with tf.device(f"{self.host}/device:CPU:0"):

@@ -13,7 +13,7 @@ import tensorflow as tf
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, explained
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import BundleReader, Reader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.save.state import CaptureContext
 from checkpoint_io.storage import Location, locate, scheme_of
@@ -54,7 +54,7 @@ def run_savers(savers: Registered, context: CaptureContext) -> list[Source]:
 
 
 @contextlib.contextmanager
-def readable_prefix(reader: BundleReader, keys: Iterable[str]) -> Iterator[str]:
+def readable_prefix(reader: Reader, keys: Iterable[str]) -> Iterator[str]:
     """A prefix at which TensorFlow's ops can read some keys, for as long as the block lasts.
 
     For a URL that is a local copy, with holes in its files where the other tensors would be.
@@ -63,6 +63,7 @@ def readable_prefix(reader: BundleReader, keys: Iterable[str]) -> Iterator[str]:
     if not pieces or not scheme_of(reader.prefix):
         yield reader.prefix
         return
+    assert isinstance(reader, BundleReader), "Only a bundle has registered savers."
     storage, index = reader.location.storage, entries.index_path(reader.prefix)
     with tempfile.TemporaryDirectory() as folder:
         prefix = os.path.join(folder, "saver")
@@ -105,7 +106,7 @@ def _delete(bundle: Location) -> None:
         bundle.storage.delete(bundle.path)
 
 
-def _sources(reader: BundleReader) -> list[Source]:
+def _sources(reader: Reader) -> list[Source]:
     sources: list[Source] = []
     for match in Matcher(reader, None).match_all():
         for source in StoredSource.of_pieces(reader, match):

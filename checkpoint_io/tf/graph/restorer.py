@@ -173,7 +173,8 @@ class GraphLoader(Loader):
             return holding.read()
 
     def _claims(self) -> Claims:
-        servers_read = servers_do_io(self.reader.location, self._options)
+        reader = self.reader
+        servers_read = reader.stock_readable and servers_do_io(reader.location, self._options)
         return Claims(self.matcher, self._aliases, servers_read, self._options.in_place)
 
 

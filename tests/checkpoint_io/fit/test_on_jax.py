@@ -10,7 +10,7 @@ import pytest
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 
 jax = pytest.importorskip("jax")
 pytestmark = pytest.mark.jax_backend
@@ -220,10 +220,10 @@ def test_a_read_that_fails_leaves_no_variable_without_an_array(tmp_path, monkeyp
             raise cio.CheckpointError("The disk has gone.")
         read(reader, requests, *rest, **more)
 
-    dense, read = keras.layers.Dense(200), BundleReader.read
+    dense, read = keras.layers.Dense(200), Reader.read
     dense.build((1, 200))
     path = cio.Checkpoint(layer=dense).write(tmp_path / "ckpt")
-    monkeypatch.setattr(BundleReader, "read", fail_on_kernels)
+    monkeypatch.setattr(Reader, "read", fail_on_kernels)
     before = dense.kernel.numpy()
     with pytest.raises(cio.CheckpointError, match="No variable was changed"):
         cio.Checkpoint(layer=dense).read(path, options(verify_first=False, in_place=False))
