@@ -1,1 +1,1 @@
-"""The Keras callback and weight loaders, for Keras 3 on TensorFlow and for tf_keras."""
+"""Keras objects as a state, and loaders of weights, for Keras 3 and tf_keras."""

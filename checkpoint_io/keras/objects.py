@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from checkpoint_io.arrays import Array
 from checkpoint_io.formats.bundles import open_prefix
 from checkpoint_io.keras.graph import completeness
 from checkpoint_io.keras.graph.loader import Loader
+from checkpoint_io.keras.types import AnyCheckpoint as AnyCheckpoint
+from checkpoint_io.keras.types import Status as Status
 from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.job import Restorable, restore
@@ -25,8 +27,6 @@ from checkpoint_io.storage import PathLike
 from checkpoint_io.storage.base import Folders
 from checkpoint_io.transfer.targets import Target
 
-AnyCheckpoint: TypeAlias = Any  # A `Checkpoint`, or one of TensorFlow's own two classes.
-Status: TypeAlias = Any  # What a restore returns: TensorFlow's status, or one with its methods.
 Result = TypeVar("Result")
 
 
@@ -65,9 +65,9 @@ class ObjectState(Savable, Restorable):
             completeness.require_model(matcher.reader, options.rules)
         self.loader = loader = self._new_loader(matcher, options, dry_run)
         if self.checkpoint is not None:
-            self.status = loader.gather(self.checkpoint, self.weights_only)
+            self.status = loader.pair_objects(self.checkpoint, self.weights_only)
         if self.by_key:
-            loader.claim(self.by_key)
+            loader.bind_keys(self.by_key)
         if self.complete:
             self.status.expect_partial()
             completeness.require_complete(loader, self.weights_only)
@@ -77,18 +77,19 @@ class ObjectState(Savable, Restorable):
         if self.checkpoint is None:
             return self._loader.matcher.report()
         report = completeness.report_of(self._loader)
-        return completeness.of_weights(report) if self.weights_only else report
+        return completeness.weights_report(report) if self.weights_only else report
 
     def filling(self) -> contextlib.AbstractContextManager[object]:
         return self._loader.filling()
 
     def finish(self) -> None:
         self._loader.finish()
-        completeness.warn_of_random_weights(self._loader)
+        if self._loader.keras is not None:
+            completeness.warn_of_random_weights(self._loader, self._loader.keras.layers)
 
     def abandon(self) -> None:
         if self.loader is not None:
-            self.loader.withdraw()
+            self.loader.cancel_deferred()
 
 
 class Objects(abc.ABC):
@@ -130,7 +131,7 @@ class Objects(abc.ABC):
         return function()
 
     def why_stock_ops(self, prefix: str, options: CheckpointOptions) -> str:
-        """The circumstance that leaves a path to TensorFlow's own ops. Empty if there is none."""
+        """The reason that TensorFlow's own ops must handle a path. Empty if there is none."""
         return ""
 
     def folders(self, directory: str) -> Folders | None:
@@ -138,7 +139,7 @@ class Objects(abc.ABC):
         return None
 
     def save_options(self, options: CheckpointOptions) -> CheckpointOptions:
-        """The options, as the framework's present context changes them for a save."""
+        """The options for a save, as changed by the framework's current context."""
         return options
 
     def number(self, checkpoint: AnyCheckpoint, value: Array) -> float:
@@ -167,5 +168,5 @@ class Objects(abc.ABC):
     def restore(
         self, checkpoint: AnyCheckpoint, path: PathLike | None, options: CheckpointOptions
     ) -> Status:
-        """What `Checkpoint.restore` does. It goes through the checkpoint's own `read`."""
+        """Does the work of `Checkpoint.restore`, through the checkpoint's own `read`."""
         return checkpoint.read(path, options)

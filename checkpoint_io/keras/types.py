@@ -6,3 +6,7 @@ from typing import Any, TypeAlias
 
 Layer: TypeAlias = Any  # A model is a layer too.
 Variable: TypeAlias = Any  # Keras's or TensorFlow's.
+Optimizer: TypeAlias = Any
+Metric: TypeAlias = Any
+AnyCheckpoint: TypeAlias = Any  # A `Checkpoint`, or one of TensorFlow's own two classes.
+Status: TypeAlias = Any  # What a restore returns: TensorFlow's status, or one with its methods.

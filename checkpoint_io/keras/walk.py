@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from checkpoint_io.bundle import protos
 from checkpoint_io.keras.graph.untracked import require_reachable
@@ -18,18 +17,18 @@ from checkpoint_io.keras.private.tracking import (
     is_trackable,
 )
 from checkpoint_io.keras.private.variables import sync_jax_state
-from checkpoint_io.keras.types import Variable
-from checkpoint_io.restore.object_graph import VALUE, VALUE_SUFFIX, Item, ObjectGraph
+from checkpoint_io.keras.types import AnyCheckpoint, Variable
+from checkpoint_io.restore.object_graph import VALUE, VALUE_SUFFIX, Item, ObjectGraph, Trackable
 
 
 class KerasRoot(Root):
-    """The base class of a `Checkpoint` of such objects. Its attributes are its edges."""
+    """The base class of a `Checkpoint` of untracked Keras objects. Its attributes are its edges."""
 
-    def __init__(self, root: Any = None, **kwargs: Any) -> None:
-        given = kwargs if root is None else {**kwargs, "root": root}
-        vars(self).update(sorted(given.items()))
+    def __init__(self, root: Trackable = None, **kwargs: Trackable) -> None:
+        children = kwargs if root is None else {**kwargs, "root": root}
+        vars(self).update(sorted(children.items()))
         require_all_reachable(self)
-        for name, value in given.items():
+        for name, value in children.items():
             if not is_node_on_jax(value) and not isinstance(value, ANY_CONTAINER):
                 raise ValueError(
                     f"{name} must be a Keras layer, optimizer or variable, or a list, tuple or "
@@ -44,35 +43,35 @@ class KerasRoot(Root):
         return keras.Variable("zeros", (), "int32", trainable=False, name="save_counter")
 
 
-def require_all_reachable(checkpoint: Any) -> None:
-    """Refuses a checkpoint with state that its graph would leave out, of whatever framework."""
+def require_all_reachable(checkpoint: AnyCheckpoint) -> None:
+    """Refuses a checkpoint with state, of any framework, that its graph would leave out."""
 
-    def is_state(obj: Any) -> bool:
+    def is_state(obj: object) -> bool:
         return is_keras_state(obj) or is_trackable(obj) or hasattr(obj, "__array__")
 
     require_reachable(checkpoint, is_node_on_jax, is_state)
 
 
-def root_of(checkpoint: Any) -> Any:
+def root_of(checkpoint: AnyCheckpoint) -> Trackable:
     """The object at the top of a checkpoint's graph."""
     return vars(checkpoint).get("root", checkpoint)
 
 
-def edges_from(obj: Any, checkpoint: Any) -> Mapping[str, Any]:
-    """With `root=`, the other keyword arguments count as children of the root."""
-    is_given_root = obj is not checkpoint and obj is root_of(checkpoint)
-    return {**children_of(obj), **children_of(checkpoint)} if is_given_root else children_of(obj)
+def edges_from(obj: Trackable, checkpoint: AnyCheckpoint) -> Mapping[str, Trackable]:
+    """An object's children. With `root=`, the other keyword arguments are the root's too."""
+    is_user_root = obj is not checkpoint and obj is root_of(checkpoint)
+    return {**children_of(obj), **children_of(checkpoint)} if is_user_root else children_of(obj)
 
 
-def variable_items(key: str, variable: Any) -> list[Item]:
-    """What to save for a variable."""
+def variable_items(key: str, variable: Variable) -> list[Item]:
+    """The items to save for a variable."""
     return [Item(key, "", variable, variable)]
 
 
-def walk(checkpoint: Any) -> ObjectGraph:
-    """Describes all that a checkpoint reaches, and has running models put their state back."""
+def walk(checkpoint: AnyCheckpoint) -> ObjectGraph:
+    """The object graph of a checkpoint. Running models first sync their variables."""
 
-    def edges(obj: Any) -> Iterable[tuple[str, Any]]:
+    def edges(obj: Trackable) -> Iterable[tuple[str, Trackable]]:
         if is_keras3_layer(obj):
             sync_jax_state(obj)
         return edges_from(obj, checkpoint).items()

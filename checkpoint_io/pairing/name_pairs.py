@@ -19,7 +19,7 @@ def stem_of(name: str) -> str:
 
 
 def bare(name: str) -> str:
-    """What a class's name, such as "Conv2D", has in common with its layers' default stem."""
+    """A class's name or a default stem, in a form that is equal for "Conv2D" and "conv2d"."""
     return name.replace("_", "").lower()
 
 

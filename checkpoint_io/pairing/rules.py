@@ -29,8 +29,12 @@ class RestoreRules:
         cast: True converts to each target's dtype. A dtype converts all floating-point tensors
             to it. A mapping gives a dtype for each selector. Values convert as in NumPy.
         resize: Allows another shape of the same rank. Elements keep their index, and new ones
-            are "zeros" or "keep" their present values.
+            are "zeros" or "keep" their current values.
         skip_mismatch: Leaves a weight with no partner of its shape as it is, and reports it.
+
+    Raises:
+        TypeError: If a selector or `rename` has another type, or `cast` names no dtype.
+        ValueError: If `resize` is not "zeros", "keep" or None.
     """
 
     def __init__(
@@ -57,10 +61,10 @@ class RestoreRules:
             self._casts = [(lambda tensor: "float" in tensor.dtype, dtypes.lookup(cast))]
 
     def __repr__(self) -> str:
-        given = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        public = {name: value for name, value in vars(self).items() if name[0] != "_"}
         shown = (
             f"{name}={name_of(value)}"
-            for name, value in given.items()
+            for name, value in public.items()
             if value is not None and value is not False
         )
         return f"RestoreRules({', '.join(shown)})"
@@ -89,19 +93,23 @@ def warn_of_unused_renames(rules: RestoreRules, keys: Collection[str]) -> None:
 
 
 def warn_of_shadowed(rules: RestoreRules, keys: Iterable[str]) -> None:
-    """Warns of each rename that an earlier one keeps from a key, since only the first applies."""
+    """Warns of each rename that an earlier one overrides for a key: only the first applies."""
     steps = _each_rename(rules)
-    applied, blocked, lost = set(), dict[str, Any](), set()
-    for key in keys if len(steps) > 1 else ():
+    if len(steps) < 2:
+        return
+    applied, blocked, still_matching = set(), dict[str, Any](), set()
+    for key in keys:
         matching = [old for old, step in steps.items() if step(key) != key]
-        first, result = key if key in steps else next(iter(matching), None), rules._rename(key)
+        first = key if key in steps else next(iter(matching), None)
+        result = rules._rename(key)
         applied.add(first)
         for old in matching:
             if old != first:
                 blocked.setdefault(old, (first, key))
-                lost.update([old] * (steps[old](result) != result))
+                if steps[old](result) != result:
+                    still_matching.add(old)
     for old, (first, key) in blocked.items():
-        if old in lost or old not in applied:
+        if old in still_matching or old not in applied:
             message = (
                 f"The rename of {old!r} does not apply to {key}, since that of {first!r} does."
             )
@@ -115,10 +123,10 @@ def require_rules(rules: object) -> RestoreRules | None:
     raise TypeError(f"rules must be a checkpoint_io.RestoreRules, but is {rules!r}.")
 
 
-def _selectors(given: SelectorLike | Iterable[SelectorLike]) -> list[Selector]:
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        return [Selector(given)]
-    return [Selector(selector) for selector in given]
+def _selectors(selectors: SelectorLike | Iterable[SelectorLike]) -> list[Selector]:
+    if isinstance(selectors, str) or not isinstance(selectors, Iterable):
+        return [Selector(selectors)]
+    return [Selector(selector) for selector in selectors]
 
 
 def _renamer(rename: Mapping[Any, str] | _Renamer | None) -> _Renamer:

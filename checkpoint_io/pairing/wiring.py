@@ -1,4 +1,4 @@
-"""A functional model's layers in the order of its connections. It imports no framework.
+"""A functional model's wiring: the names of its layers in the order of their connections.
 
 Keras lists layers by their distance from the outputs, so a dropout in one branch reorders them.
 The order here does not change as layers are put into a branch or taken out of it.
@@ -13,7 +13,7 @@ _Call = TypeVar("_Call", bound=Hashable)
 
 
 def wiring_in(config: Mapping[str, Any]) -> list[str]:
-    """The names of a functional model's layers in that order, from its config."""
+    """The wiring of a functional model, from its config."""
     layers = {layer.get("name"): layer for layer in config["layers"]}
     inbound = {name: layer.get("inbound_nodes", []) for name, layer in layers.items()}
     ends = list(_calls_in(config.get("output_layers"), layers))
@@ -28,7 +28,7 @@ def wiring_in(config: Mapping[str, Any]) -> list[str]:
 
 
 def _calls_in(part: Any, names: Container[str]) -> Iterator[tuple[str, int]]:
-    """A config refers to a tensor with a list that starts with a layer's name and call."""
+    """The calls that part of a config refers to, by lists that start with a name and a number."""
     if isinstance(part, dict):
         part = [part[key] for key in sorted(part)]
     elif not isinstance(part, list):
@@ -42,13 +42,13 @@ def _calls_in(part: Any, names: Container[str]) -> Iterator[tuple[str, int]]:
 def inputs_first(
     ends: Iterable[_Call], sources: Callable[[_Call], Iterable[_Call]]
 ) -> Iterator[_Call]:
-    """Each call comes after its sources. A deep model would exhaust Python's stack in recursion."""
-    met: set[_Call] = set()
+    """Yields each call after its sources. It does not recurse, since models can be deep."""
+    seen: set[_Call] = set()
     stack = [(call, False) for call in reversed(list(ends))]
     while stack:
         call, is_ready = stack.pop()
         if is_ready:
             yield call
-        elif call not in met:
-            met.add(call)
+        elif call not in seen:
+            seen.add(call)
             stack += [(call, True), *((one, False) for one in reversed(list(sources(call))))]

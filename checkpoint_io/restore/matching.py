@@ -10,6 +10,7 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules, warn_of_shadowed
+from checkpoint_io.restore.object_graph import VALUE_SUFFIX
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Match
 from sharding_policies import log
@@ -18,12 +19,16 @@ from sharding_policies.errors import listing
 from sharding_policies.selectors import warn_unmatched
 from sharding_policies.tensors import TensorInfo
 
-# Finding a near name compares it with every key, so only so many comparisons are made.
-_MOST_COMPARISONS = 50_000
+# Finding a similar key compares it with every key, so the comparisons are limited.
+_MAX_COMPARISONS = 50_000
 
 
 class Matcher:
-    """Matches one target at a time. `finish` then raises for all that did not fit."""
+    """Matches targets one at a time and records mismatches, which `finish` raises together.
+
+    Attributes:
+        available: The stored tensors that the rules select, by their key after renaming.
+    """
 
     def __init__(self, reader: Reader, rules: RestoreRules | None) -> None:
         self.reader = reader
@@ -33,8 +38,8 @@ class Matcher:
         self._problems: dict[str, tuple[str, Fault]] = {}
         self._comparisons = 0
         self._skipped: dict[str, str] = {}
-        self._told: set[str] = set()
-        self.skips = rules is not None and rules.skip_mismatch
+        self._warned: set[str] = set()
+        self.skip_mismatch = rules is not None and rules.skip_mismatch
         self.available = dict(reader.tensors) if rules is None else self._select(rules)
 
     def _select(self, rules: RestoreRules) -> dict[str, StoredTensor]:
@@ -65,26 +70,26 @@ class Matcher:
     ) -> Match | None:
         """Finds the values for a target, stored under `key` or else under `alias`.
 
-        What is None of `dtype` and `shape` follows the checkpoint. `has_values` says whether the
-        target has present values to keep. Returns None if the target gets nothing.
+        A `dtype` or `shape` of None follows the checkpoint. `has_values` says whether the
+        target has current values to keep. Returns None if the target gets nothing.
         """
         stored = self.available.get(key) or self.available.get(alias or key)
         if stored is None:
             self._not_found(key, dtype, shape)
             return None
         rules = self._rules
-        ruled = rules._cast_for(stored.info()) if rules else None
-        dtype = dtype or ruled or stored.dtype
-        full = _filled(shape, stored.shape)
+        cast_to = rules._cast_for(stored.info()) if rules else None
+        dtype = dtype or cast_to or stored.dtype
+        full = _full_shape(shape, stored.shape)
         problems = []
         if dtype is not stored.dtype:
-            allowed = may_cast or bool(rules and (rules.cast is True or ruled is dtype))
+            allowed = may_cast or bool(rules and (rules.cast is True or cast_to is dtype))
             problems.append((_dtype_problem(stored.dtype, dtype, allowed), Fault.DTYPE))
         if full != stored.shape:
             resize = rules.resize if rules else None
             problems.append((_shape_problem(stored, full, resize, has_values), Fault.SHAPE))
         if problems := [(text, fault) for text, fault in problems if text]:
-            if self.skips and problems[-1][1] is Fault.SHAPE:
+            if self.skip_mismatch and problems[-1][1] is Fault.SHAPE:
                 self._skipped[key] = f"saved with shape {stored.shape}, but has {full}"
             else:
                 self._problems[key] = "; ".join(text for text, _ in problems), problems[0][1]
@@ -107,29 +112,29 @@ class Matcher:
             info = stored.info() if stored else TensorInfo(key, name, known, nbytes=0)
             if not self._rules._selects(info):
                 return
-        if self.skips:
+        if self.skip_mismatch:
             self._skipped[key] = ""
             return
         advice = "RestoreRules(exclude=...) skips it"
-        if near := self.closest_key(key):
-            advice = f"Did you mean {near}? RestoreRules(rename=...) maps it"
+        if closest := self.closest_key(key):
+            advice = f"Did you mean {closest}? RestoreRules(rename=...) maps it"
         self._problems[key] = f"not in the checkpoint. {advice}", Fault.MISSING
 
-    def misfit(self, key: str, problem: str) -> None:
-        """Notes a stored tensor that does not fit, which `skip_mismatch` excuses."""
-        if self.skips:
+    def mismatch(self, key: str, problem: str) -> None:
+        """Records a stored tensor that does not fit, which `skip_mismatch` allows."""
+        if self.skip_mismatch:
             self._skipped[key] = problem
         else:
             self.refuse(key, f"{problem}. RestoreRules(skip_mismatch=True) leaves it as it is")
 
     def refuse(self, key: str, problem: str) -> None:
-        """Notes a mismatch that the caller found."""
+        """Records a mismatch that no rule allows."""
         self._matches.pop(key, None)
         self._problems[key] = problem, Fault.SHAPE
 
     def closest_key(self, key: str) -> str | None:
         """A similar key, by preference one that no target has taken."""
-        candidates = list(itertools.islice(self.available, _MOST_COMPARISONS - self._comparisons))
+        candidates = list(itertools.islice(self.available, _MAX_COMPARISONS - self._comparisons))
         self._comparisons += len(candidates)
         # The suffix that object-based keys share would make them all look alike.
         stems = {_stem(name): name for name in candidates}
@@ -139,8 +144,8 @@ class Matcher:
 
     @property
     def has_problems(self) -> bool:
-        """Whether `finish` has anything to say."""
-        return bool(self._problems) or not self._told.issuperset(self._skipped)
+        """Whether `finish` would raise or warn."""
+        return bool(self._problems) or not self._warned.issuperset(self._skipped)
 
     def finish(self) -> None:
         """Raises a `MismatchError` that lists every problem since the last call."""
@@ -149,22 +154,22 @@ class Matcher:
             lines = [f"{self.reader.prefix} does not match what it is restored into:"]
             lines += [f"  {self.title(k)}: {text}." for k, (text, _) in problems.items()]
             raise MismatchError(lines, next(iter(problems.values()))[1])
-        if left := [self.name(key) for key in self._skipped if key not in self._told]:
-            self._told.update(self._skipped)
-            log.warning("skip_mismatch leaves %s as they are.", listing(left, 20))
+        if skipped := [self.name(key) for key in self._skipped if key not in self._warned]:
+            self._warned.update(self._skipped)
+            log.warning("skip_mismatch leaves %s as they are.", listing(skipped, 20))
 
     def name(self, key: str) -> str:
-        """What people call the tensor that a target's key stands for."""
+        """The name of the tensor that a target's key stands for."""
         self.reader.attach_names()
         stored = self.available.get(key) or self.reader.tensors.get(key)
         return (stored and stored.label.name) or key
 
     def title(self, key: str) -> str:
-        """The name, and the key if that is another."""
+        """A tensor's name, followed by its key if they differ."""
         return key if (name := self.name(key)) == key else f"{name} ({key})"
 
     def selects(self, info: TensorInfo) -> bool:
-        """Whether the rules ask for a tensor, of the checkpoint or of the model."""
+        """Whether the rules select a tensor, of the checkpoint or of the model."""
         return self._rules is None or self._rules._selects(info)
 
     def excludes(self, info: TensorInfo) -> bool:
@@ -201,10 +206,10 @@ class Matcher:
 
 
 def _stem(key: str) -> str:
-    return key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE")
+    return key.removesuffix(VALUE_SUFFIX)
 
 
-def _filled(shape: Sequence[int | None] | None, stored: tuple[int, ...]) -> tuple[int, ...]:
+def _full_shape(shape: Sequence[int | None] | None, stored: tuple[int, ...]) -> tuple[int, ...]:
     """A target's shape, with unknown lengths taken from the checkpoint."""
     if shape is None or shape == stored:
         return stored

@@ -64,16 +64,16 @@ class GraphState(ObjectState):
         return items
 
 
-def _with_servers(taken: Capture, context: CaptureContext) -> Capture:
+def _with_servers(captured: Capture, context: CaptureContext) -> Capture:
     """Has parameter servers write their own shards, where they can reach the files."""
     options, location = context.options, context.location
     if location is None and options.base is not None:  # A dry run plans a save beside its base.
         location = locate(options.base, options.storage_options)
     if location is None or not servers.servers_do_io(location, options):
-        return taken
+        return captured
     reuses = options.incremental or options.base is not None
     return dataclasses.replace(
-        taken,
-        delegate=servers.ServerWriter(taken.sources, context.settings, options.cluster_timeout),
-        remote=servers.remote_sources(taken.sources) if reuses else (),
+        captured,
+        delegate=servers.ServerWriter(captured.sources, context.settings, options.cluster_timeout),
+        remote=servers.remote_sources(captured.sources) if reuses else (),
     )

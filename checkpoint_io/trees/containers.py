@@ -8,25 +8,27 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import optree
 
 from checkpoint_io.arrays import is_jax, is_tensorflow
 
+PyTree: TypeAlias = Any  # A leaf, or any nesting of containers of leaves.
 
-class Node(NamedTuple):
-    """One container."""
+
+class Container(NamedTuple):
+    """One container of a tree, taken apart."""
 
     names: Sequence[Any] | None  # None for a wrapper, whose one child takes the wrapper's key.
-    children: Sequence[Any]
-    rebuild: Callable[[list[Any]], Any]
+    children: Sequence[PyTree]
+    rebuild: Callable[[list[PyTree]], PyTree]
     is_positional: bool = False
     subset: Callable[[dict[Any, Any]], Any] | None = None  # Makes a mapping of any of the names.
 
 
-def split(value: Any) -> Node | None:
+def split(value: PyTree) -> Container | None:
     """The container that a value is, or None for a leaf. None itself is an empty container."""
     if isinstance(value, np.ndarray | np.generic | str | bytes | int | float) or is_jax(value):
         return None
@@ -40,8 +42,8 @@ def split(value: Any) -> Node | None:
     return _by_jax(value) or _by_optree(value) or _unregistered(value)
 
 
-def _mapping(value: Mapping[Any, Any]) -> Node:
-    """Keeps the order of the items, which both tree libraries would sort."""
+def _mapping(value: Mapping[Any, Any]) -> Container:
+    """Splits a mapping in the order of its items, which both tree libraries would sort."""
     is_builtin = type(value) in (dict, collections.OrderedDict, collections.defaultdict)
     registered = None if is_builtin else _by_jax(value) or _by_optree(value)
     if registered and not registered.is_positional:
@@ -49,7 +51,7 @@ def _mapping(value: Mapping[Any, Any]) -> Node:
 
     subset = functools.partial(_with_items, value, bool(registered))
     names = list(value)
-    return Node(
+    return Container(
         names,
         [value[name] for name in names],
         lambda children: subset(dict(zip(names, children, strict=True))),
@@ -57,7 +59,7 @@ def _mapping(value: Mapping[Any, Any]) -> Node:
     )
 
 
-def _with_items(value: Mapping[Any, Any], is_registered: bool, items: dict[Any, Any]) -> Any:
+def _with_items(value: Mapping[Any, Any], is_registered: bool, items: dict[Any, Any]) -> PyTree:
     """A mapping of the class of `value`, or the dict itself if that class is not made from one.
 
     A copy would not do, since it could share state with `value` or keep old items as attributes.
@@ -68,24 +70,24 @@ def _with_items(value: Mapping[Any, Any], is_registered: bool, items: dict[Any, 
     kind: Any = type(value)
     first = [value.default_factory] if isinstance(value, collections.defaultdict) else []
     try:
-        made = kind(*first, items)
+        rebuilt = kind(*first, items)
     except TypeError:
         return items
-    return made if set(made) == set(items) else items
+    return rebuilt if set(rebuilt) == set(items) else items
 
 
-def _by_optree(value: Any) -> Node | None:
+def _by_optree(value: PyTree) -> Container | None:
     if optree.tree_is_leaf(value):
         return None
     children, metadata, names, unflatten = optree.tree_flatten_one_level(value)
     is_positional = value is not None and names == tuple(range(len(names)))
     if optree.is_namedtuple(value):
         names, is_positional = optree.namedtuple_fields(value), False
-    return Node(names, children, functools.partial(unflatten, metadata), is_positional)
+    return Container(names, children, functools.partial(unflatten, metadata), is_positional)
 
 
-def _by_jax(value: Any) -> Node | None:
-    """A class can be registered with JAX only once JAX is imported."""
+def _by_jax(value: PyTree) -> Container | None:
+    """Splits a class that is registered with JAX, which it cannot be until JAX is imported."""
     if (jax := sys.modules.get("jax")) is None:
         return None
     pairs, structure = jax.tree_util.tree_flatten_with_path(value, lambda v: v is not value)
@@ -94,10 +96,10 @@ def _by_jax(value: Any) -> Node | None:
     steps, children = [path[0] for path, _ in pairs], [child for _, child in pairs]
     variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
     if isinstance(value, variable) and len(children) == 1:
-        return Node(None, children, structure.unflatten)
+        return Container(None, children, structure.unflatten)
     by_place = jax.tree_util.SequenceKey, jax.tree_util.FlattenedIndexKey
     is_positional = bool(steps) and all(isinstance(step, by_place) for step in steps)
-    return Node([_name(step) for step in steps], children, structure.unflatten, is_positional)
+    return Container([_name(step) for step in steps], children, structure.unflatten, is_positional)
 
 
 def _name(step: Any) -> Any:
@@ -108,9 +110,9 @@ def _name(step: Any) -> Any:
     return str(step)
 
 
-def _unregistered(value: Any) -> Node | None:
+def _unregistered(value: PyTree) -> Container | None:
     if isinstance(value, list | tuple):  # A subclass, which NumPy would stack.
-        return Node(range(len(value)), value, type(value), is_positional=True)
+        return Container(range(len(value)), value, type(value), is_positional=True)
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return None
     if hasattr(value, "__array__"):
@@ -123,15 +125,15 @@ def _unregistered(value: Any) -> Node | None:
         and field.metadata.get("pytree_node", True)
     ]
     rebuild = functools.partial(_with_fields, value, names)
-    return Node(names, [getattr(value, name) for name in names], rebuild)
+    return Container(names, [getattr(value, name) for name in names], rebuild)
 
 
-def _with_fields(value: Any, names: Sequence[str], children: Sequence[Any]) -> Any:
+def _with_fields(value: PyTree, names: Sequence[str], children: Sequence[PyTree]) -> PyTree:
     """A copy of a dataclass. Its `__post_init__` does not run, since it could change the values."""
-    made = copy.copy(value)
-    for name in list(getattr(made, "__dict__", ())):
-        if isinstance(getattr(type(made), name, None), functools.cached_property):
-            del vars(made)[name]
+    rebuilt = copy.copy(value)
+    for name in list(getattr(rebuilt, "__dict__", ())):
+        if isinstance(getattr(type(rebuilt), name, None), functools.cached_property):
+            del vars(rebuilt)[name]
     for name, child in zip(names, children, strict=True):
-        object.__setattr__(made, name, child)
-    return made
+        object.__setattr__(rebuilt, name, child)
+    return rebuilt

@@ -1,4 +1,4 @@
-"""Matches each leaf of a `like` tree, and gives its values back as the kind of thing it is."""
+"""Matches each leaf of a `like` tree, and converts the restored values to the leaf's type."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.transfer.targets import ArrayTarget, Match, NewArray
 from checkpoint_io.trees import plain, random_keys
+from checkpoint_io.trees.containers import PyTree
 from checkpoint_io.trees.tree import Tree
 from sharding_policies import TensorInfo, dtypes, limits
 
@@ -24,18 +24,20 @@ _NUMBER = re.compile(r"(?<![^/])[0-9]{1,20}(?![^/])")
 
 
 class LikeTree:
-    """A `like` tree, and the match of each leaf that gets values. The matcher gets each misfit."""
+    """A `like` tree, and the match of each leaf that gets values. Mismatches go to the matcher."""
 
-    def __init__(self, like: Any, matcher: Matcher, arrays_for: ArraysFor) -> None:
+    def __init__(self, like: PyTree, matcher: Matcher, arrays_for: ArraysFor) -> None:
         self._matcher, self._arrays_for = matcher, arrays_for
         self.tree = Tree(like, arrays_for, self._is_tensor)
         leaves = self.tree.leaves
-        self._forms = {key: arrays_for(leaf).stored_like(leaf) for key, leaf in leaves.items()}
-        found = {key: self._match(key, form) for key, form in self._forms.items()}
+        self._stored_likes = {
+            key: arrays_for(leaf).stored_like(leaf) for key, leaf in leaves.items()
+        }
+        found = {key: self._match(key, leaf) for key, leaf in self._stored_likes.items()}
         self.matches = {key: match for key, match in found.items() if match}
         problems = random_keys.mismatches(matcher.reader, self.matches, leaves, arrays_for)
         for key, problem in problems.items():
-            matcher.misfit(key, problem)
+            matcher.mismatch(key, problem)
             del self.matches[key]
         self._refuse_short_sequences()
         self._refuse_fewer_layers()
@@ -43,13 +45,13 @@ class LikeTree:
 
     def target(self, key: str) -> ArrayTarget:
         """The target whose `array` gets the values of a leaf."""
-        match, form = self.matches[key], self._forms[key]
-        if _is_loose(form):
-            return NewArray(match, match.box, form)
-        return self._arrays_for(form).target(match, form)
+        match, like = self.matches[key], self._stored_likes[key]
+        if _is_weakly_typed(like):
+            return NewArray(match, match.box, like)
+        return self._arrays_for(like).target(match, like)
 
-    def rebuilt(self, arrays: Mapping[str, Array]) -> Any:
-        """The tree around the restored arrays, each as the kind of value that its leaf is."""
+    def rebuilt(self, arrays: Mapping[str, Array]) -> PyTree:
+        """The tree with the restored arrays as leaves, each converted to its leaf's type."""
         values = {}
         for key, array in arrays.items():
             try:
@@ -60,65 +62,71 @@ class LikeTree:
         return self.tree.rebuilt(values)
 
     @functools.cached_property
-    def _folders(self) -> set[str]:
-        """All that comes before a slash in a stored key."""
+    def _key_prefixes(self) -> set[str]:
+        """Every prefix of a stored key that ends before a slash."""
         found = set()
         for key in self._matcher.available:
             while (key := key.rpartition("/")[0]) and key not in found:
                 found.add(key)
         return found
 
-    def _is_tensor(self, key: str, value: Any) -> bool:
-        """Whether a list became one tensor depends on what it held, so the checkpoint says."""
+    def _is_tensor(self, key: str, value: PyTree) -> bool:
+        """Whether a value is one tensor. For a list, the checkpoint's keys decide."""
         is_stored = key in self._matcher.available
         if plain.is_sequence(value):
             if is_stored:
-                return _sample(value) is not None
+                return _tensor_info(value) is not None
             return (
-                key not in self._folders and isinstance(value, list) and plain.is_one_tensor(value)
+                key not in self._key_prefixes
+                and isinstance(value, list)
+                and plain.is_one_tensor(value)
             )
-        return is_description(value) and (is_stored or key not in self._folders)
+        return is_description(value) and (is_stored or key not in self._key_prefixes)
 
-    def _match(self, key: str, form: Any) -> Match | None:
-        stored, loose = self._matcher.available.get(key), _is_loose(form)
-        if plain.is_sequence(form):
-            if not form and stored and stored.shape:  # An empty list takes what was saved.
+    def _match(self, key: str, like: Like) -> Match | None:
+        stored, is_weak = self._matcher.available.get(key), _is_weakly_typed(like)
+        if plain.is_sequence(like):
+            if not like and stored and stored.shape:  # An empty list takes what was saved.
                 return self._matcher.match(key)
-            form = _sample(form)
-        is_int = isinstance(form, int) and not isinstance(form, bool)
-        dtype, shape = describe(key, 0 if is_int else form)
-        if stored and _holds_variants(form) and stored.dtype.name == "variant":
+            like = _tensor_info(like)
+        is_int = isinstance(like, int) and not isinstance(like, bool)
+        dtype, shape = describe(key, 0 if is_int else like)
+        if stored and _holds_variants(like) and stored.dtype.name == "variant":
             dtype = stored.dtype
-        if stored and loose:
-            kinds = {plain.kind_of(dtype), *["string"] * is_int}
+        if stored and is_weak:
+            kinds = {plain.kind_of(dtype)}
+            if is_int:  # A huge integer is stored as text.
+                kinds.add("string")
             dtype = stored.dtype if plain.kind_of(stored.dtype) in kinds else dtype
-        has_values = hasattr(form, "__array__") or is_tensorflow(form)
-        return self._matcher.match(key, dtype, shape, has_values=has_values and not loose)
+        has_values = hasattr(like, "__array__") or is_tensorflow(like)
+        return self._matcher.match(key, dtype, shape, has_values=has_values and not is_weak)
 
     def _refuse_short_sequences(self) -> None:
-        """With an element gone, each later one would get the values of its neighbour."""
+        """Refuses a sequence that has shrunk, whose elements could get their neighbours' values."""
         lengths = self.tree.lengths
-        for key, start, number, _ in _numbers(self._unwanted if lengths else ()):
+        for key, start, number, _ in _numeric_parts(self._unused_keys if lengths else ()):
             if start in lengths and number >= lengths[start]:
                 problem = f"saved in a longer sequence than the wanted one of {lengths[start]}"
-                self._matcher.misfit(key, problem)
+                self._matcher.mismatch(key, problem)
 
     def _refuse_fewer_layers(self) -> None:
-        """An nnx state holds a list of layers as a dict by position, with no length.
+        """Refuses a shrunken list of nnx layers, which is a dict by position with no length.
 
         The list has shrunk if a variable is stored past the last layer that has one of its name.
         """
         last: dict[tuple[str, str], int] = {}
-        for _, start, number, rest in _numbers(self.tree.variables if self._unwanted else ()):
+        for _, start, number, rest in _numeric_parts(
+            self.tree.variables if self._unused_keys else ()
+        ):
             last[start, rest] = max(number, last.get((start, rest), 0))
-        for key, start, number, rest in _numbers(self._unwanted if last else ()):
+        for key, start, number, rest in _numeric_parts(self._unused_keys if last else ()):
             if number > last.get((start, rest), number):
-                self._matcher.misfit(key, "saved in a longer list of layers than the wanted one")
+                self._matcher.mismatch(key, "saved in a longer list of layers than the wanted one")
 
     def _explain_stacks(self) -> None:
         """Says what to do where one side has a list of arrays and the other has their stack."""
         available = self._matcher.available
-        if self._matcher.skips or not self._matcher.has_problems:
+        if self._matcher.skip_mismatch or not self._matcher.has_problems:
             return
         for key in self.tree.leaves:
             if key in available:
@@ -131,7 +139,7 @@ class LikeTree:
                 self._matcher.refuse(key, problem)
 
     @functools.cached_property
-    def _unwanted(self) -> list[str]:
+    def _unused_keys(self) -> list[str]:
         return [key for key in self._matcher.available if key not in self.tree.leaves]
 
 
@@ -154,7 +162,7 @@ def describe(key: str, value: Like) -> tuple[dtypes.DType, Sequence[int | None]]
 
 
 def _holds_variants(value: Like) -> bool:
-    """Variants load as object arrays, as strings do, so only the elements tell them apart."""
+    """Whether an object array holds variants, and not strings."""
     return (
         isinstance(value, np.ndarray)
         and value.dtype == object
@@ -162,14 +170,14 @@ def _holds_variants(value: Like) -> bool:
     )
 
 
-def _numbers(keys: Iterable[str]) -> Iterator[tuple[str, str, int, str]]:
+def _numeric_parts(keys: Iterable[str]) -> Iterator[tuple[str, str, int, str]]:
     """For each part of a key that is a number: the key, what is before, the number, the rest."""
     for key in keys:
         for found in _NUMBER.finditer(key):
             yield key, key[: found.start()], int(found[0]), key[found.end() :]
 
 
-def _is_loose(like: Any) -> bool:
+def _is_weakly_typed(like: Like) -> bool:
     """Whether a leaf has no width of its own, as Python's numbers and JAX's weak scalars do."""
     if getattr(like, "weak_type", False):
         return bool(like.shape == ())
@@ -177,7 +185,7 @@ def _is_loose(like: Any) -> bool:
     return is_python or plain.is_sequence(like)
 
 
-def _sample(sequence: Any) -> TensorInfo | None:
+def _tensor_info(sequence: PyTree) -> TensorInfo | None:
     """The tensor that nested sequences of scalars stand for; None if they stand for none."""
     shape: list[int] = []
     level = [sequence]
@@ -202,7 +210,7 @@ def _sample(sequence: Any) -> TensorInfo | None:
     return TensorInfo("", widest.name, shape, nbytes=0)
 
 
-def _as_leaf(like: Like, array: Array, arrays_for: ArraysFor) -> Any:
+def _as_leaf(like: Like, array: Array, arrays_for: ArraysFor) -> Like:
     if plain.is_sequence(like):
         if not like:
             texts = array.dtype == object
@@ -210,23 +218,23 @@ def _as_leaf(like: Like, array: Array, arrays_for: ArraysFor) -> Any:
         return plain.mapped(
             lambda one, value: _as_element(one, value, arrays_for(one)), like, array
         )
-    if _is_loose(like) or isinstance(like, np.generic):
+    if _is_weakly_typed(like) or isinstance(like, np.generic):
         return _as_scalar(like, array, arrays_for(like))
     return arrays_for(like).typed_like(array, like)
 
 
-def _decoded(array: Any) -> Any:
+def _decoded(array: Array) -> Array:
     return np.frompyfunc(bytes.decode, 1, 1)(array)
 
 
-def _as_element(like: Like, array: Array, arrays: Arrays) -> Any:
-    """A list may mix integers and floats, so a float can come to stand where an integer did."""
+def _as_element(like: Like, array: Array, arrays: Arrays) -> Like:
+    """Converts a list's element. A float stays a float where `like` has an integer."""
     if isinstance(like, int) and type(like)(value := array.item()) != value:
         return value
     return _as_scalar(like, array, arrays)
 
 
-def _as_scalar(like: Like, array: Array, arrays: Arrays) -> Any:
+def _as_scalar(like: Like, array: Array, arrays: Arrays) -> Like:
     value = array.item()
     if isinstance(like, str | bytes):
         value = value.decode() if isinstance(like, str) else value

@@ -8,19 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from checkpoint_io.arrays import Array
+from checkpoint_io.trees.containers import PyTree
 from sharding_policies.dtypes import DType
 
 SCALARS = (bool, int, float, complex, str, bytes)
 _SEQUENCES = (list, tuple, collections.deque)
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: PyTree) -> bool:
     """Whether a value is a list, a tuple or a deque whose elements have no names."""
     return isinstance(value, _SEQUENCES) and not hasattr(value, "_fields")
 
 
-def elements(value: Any) -> Iterator[Any]:
-    """All that nested sequences hold, in row-major order."""
+def elements(value: PyTree) -> Iterator[Any]:
+    """The elements of nested sequences, in row-major order."""
     for element in value:
         if is_sequence(element):
             yield from elements(element)
@@ -28,22 +30,22 @@ def elements(value: Any) -> Iterator[Any]:
             yield element
 
 
-def mapped(change: Callable[[Any, Any], Any], like: Any, values: Any) -> Any:
+def mapped(change: Callable[[Any, Any], Any], like: PyTree, values: Array) -> PyTree:
     """Sequences as in `like`, around `change(element, value)` for an array of the same shape."""
     if not is_sequence(like):
         return change(like, values)
-    made = [mapped(change, element, values[n, ...]) for n, element in enumerate(like)]
-    return resembling(like, made)
+    items = [mapped(change, element, values[n, ...]) for n, element in enumerate(like)]
+    return resembling(like, items)
 
 
-def resembling(like: Any, made: list[Any]) -> Any:
-    """A list as the kind of sequence that `like` is."""
+def resembling(like: PyTree, items: list[Any]) -> PyTree:
+    """Converts a list to the type of the sequence `like`."""
     if isinstance(like, collections.deque):
-        return collections.deque(made, like.maxlen)
-    return type(like)(made)
+        return collections.deque(items, like.maxlen)
+    return type(like)(items)
 
 
-def is_one_tensor(value: Any) -> bool:
+def is_one_tensor(value: PyTree) -> bool:
     """Whether a value is a sequence of numbers or strings that one tensor holds with no loss.
 
     A tuple is one only if its elements have one type, since otherwise it is a record.
@@ -72,7 +74,7 @@ def is_one_tensor(value: Any) -> bool:
     return bool(array.dtype != object)
 
 
-def storable(value: Any) -> Any:
+def storable(value: PyTree) -> PyTree:
     """A value for a tensor. An integer that no dtype holds becomes text, in hexadecimal."""
     return hex(value) if isinstance(value, int) and _is_huge(value) else value
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
-from checkpoint_io.arrays import ArraysFor
+from checkpoint_io.arrays import ArraysFor, Like
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.job import Restorable
@@ -14,6 +13,7 @@ from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.save.state import Capture, CaptureContext, NamedArrays, Savable, Teams
 from checkpoint_io.transfer.targets import ArrayTarget, NewArray, Target
 from checkpoint_io.trees import plain, random_keys
+from checkpoint_io.trees.containers import PyTree
 from checkpoint_io.trees.likes import LikeTree
 from checkpoint_io.trees.tree import Tree
 
@@ -27,12 +27,12 @@ class TreeState(Savable, Restorable):
 
     is_live = False
 
-    def __init__(self, tree: Any, arrays_for: ArraysFor) -> None:
+    def __init__(self, tree: PyTree, arrays_for: ArraysFor) -> None:
         self._tree, self._arrays_for = tree, arrays_for
-        self._leaves: dict[str, Any] | None = None
-        self.restored: Any = None
+        self._leaves: dict[str, Like] | None = None
+        self.restored: PyTree = None
 
-    def _flattened(self) -> dict[str, Any]:
+    def _flattened(self) -> dict[str, Like]:
         if self._leaves is None:
             leaves = Tree(self._tree, self._arrays_for).leaves
             self._leaves = {key: plain.storable(leaf) for key, leaf in leaves.items()}

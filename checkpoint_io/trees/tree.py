@@ -6,21 +6,22 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from checkpoint_io.arrays import ArraysFor
+from checkpoint_io.arrays import ArraysFor, Like
 from checkpoint_io.trees import containers, plain
+from checkpoint_io.trees.containers import PyTree
 
 # Whether a container, given with its key, is to be taken as one tensor.
-IsTensor = Callable[[str, Any], bool]
+IsTensor = Callable[[str, PyTree], bool]
 _ABSENT = object()
 
 
-def _is_plain(_: str, value: Any) -> bool:
+def _is_plain(_: str, value: PyTree) -> bool:
     return plain.is_one_tensor(value)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Branch:
-    node: containers.Node
+    container: containers.Container
     children: list[_Branch | str]  # A leaf is given by its key.
 
 
@@ -33,54 +34,58 @@ class Tree:
         variables: The keys of the leaves that are in nnx variables.
     """
 
-    def __init__(self, root: Any, arrays_for: ArraysFor, is_tensor: IsTensor = _is_plain) -> None:
-        self.leaves: dict[str, Any] = {}
+    def __init__(
+        self, root: PyTree, arrays_for: ArraysFor, is_tensor: IsTensor = _is_plain
+    ) -> None:
+        self.leaves: dict[str, Like] = {}
         self.lengths: dict[str, int] = {}
         self.variables: set[str] = set()
         self._arrays_for, self._is_tensor = arrays_for, is_tensor
-        node = None if root is None else containers.split(root)
-        if node is None or node.names is None:
+        container = None if root is None else containers.split(root)
+        if container is None or container.names is None:
             raise TypeError(
                 "Expected a mapping from names to arrays, or another tree of them, not a "
                 f"{type(root).__name__}."
             )
         try:
-            self._root = self._branch(node, None)
+            self._root = self._branch(container, None)
         except RecursionError:
             raise ValueError("The tree contains itself, or is nested too deeply.") from None
 
-    def _branch(self, node: containers.Node, key: str | None) -> _Branch:
-        if node.is_positional:
-            self.lengths["" if key is None else f"{key}/"] = len(node.children)
-        keys = [key or ""] if node.names is None else [_joined(key, n) for n in node.names]
-        if node.names is None:
+    def _branch(self, container: containers.Container, key: str | None) -> _Branch:
+        if container.is_positional:
+            self.lengths["" if key is None else f"{key}/"] = len(container.children)
+        keys = (
+            [key or ""] if container.names is None else [_joined(key, n) for n in container.names]
+        )
+        if container.names is None:
             self.variables.update(keys)
-        children = [self._visit(*pair) for pair in zip(keys, node.children, strict=True)]
-        return _Branch(node, children)
+        children = [self._visit(*pair) for pair in zip(keys, container.children, strict=True)]
+        return _Branch(container, children)
 
-    def _visit(self, key: str, value: Any) -> _Branch | str:
-        if not self._is_tensor(key, value) and (node := containers.split(value)):
-            return self._branch(node, key)
+    def _visit(self, key: str, value: PyTree) -> _Branch | str:
+        if not self._is_tensor(key, value) and (container := containers.split(value)):
+            return self._branch(container, key)
         if key in self.leaves:
             raise ValueError(f"Two arrays have the name {key!r} once their keys are joined.")
         self.leaves[key] = self._arrays_for(value).unwrapped(value)
         return key
 
-    def rebuilt(self, values: Mapping[str, Any]) -> Any:
-        """The same containers around other leaves.
+    def rebuilt(self, values: Mapping[str, Like]) -> PyTree:
+        """The tree's containers, with other leaves by key.
 
         A leaf with no value is left out if only plain mappings lead to it, and else stays as it is.
         """
 
-        def build(part: _Branch | str, may_omit: bool) -> Any:
+        def build(part: _Branch | str, may_omit: bool) -> PyTree:
             if isinstance(part, str):
                 return values.get(part, _ABSENT if may_omit else self.leaves[part])
-            node, may_omit = part.node, may_omit and part.node.subset is not None
+            container, may_omit = part.container, may_omit and part.container.subset is not None
             children = [build(child, may_omit) for child in part.children]
-            if node.subset is None or node.names is None:
-                return node.rebuild(children)
-            pairs = zip(node.names, children, strict=True)
-            return node.subset({name: child for name, child in pairs if child is not _ABSENT})
+            if container.subset is None or container.names is None:
+                return container.rebuild(children)
+            pairs = zip(container.names, children, strict=True)
+            return container.subset({name: child for name, child in pairs if child is not _ABSENT})
 
         return build(self._root, True)
 

@@ -1,1 +1,1 @@
-"""Keras objects in an object graph: noting and matching them, on any backend."""
+"""Keras objects in an object graph: annotating and pairing them, on any backend."""

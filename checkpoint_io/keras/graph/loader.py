@@ -1,4 +1,4 @@
-"""The pairing of live objects with a stored object graph, as far as every backend shares it."""
+"""The part of restoring an object graph that all backends share."""
 
 from __future__ import annotations
 
@@ -6,18 +6,20 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from checkpoint_io.formats.bundles import open_prefix
-from checkpoint_io.formats.graph_edits import graph_by_keys
-from checkpoint_io.formats.keras_graph import leads_to_optimizer, optimizer_nodes, retired
-from checkpoint_io.keras.graph.matching import KerasMatcher, follow_renames, is_keras_object
+from checkpoint_io.formats.graph_edits import follow_renames, graph_by_keys
+from checkpoint_io.formats.keras_graph import disabled_edge, leads_to_optimizer, optimizer_nodes
+from checkpoint_io.keras.graph.binding import Binder
+from checkpoint_io.keras.graph.matching import KerasMatcher
 from checkpoint_io.keras.graph.outlines import SavedLayers
 from checkpoint_io.keras.private.layers import is_any_keras_layer
+from checkpoint_io.keras.private.optimizers import has_listed_slots
+from checkpoint_io.keras.types import AnyCheckpoint, Status, Variable
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.filling import fill_live
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.object_graph import Item, ObjectGraph
+from checkpoint_io.restore.object_graph import GraphProto, Item, ObjectGraph, Trackable
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.runtime import background
@@ -28,21 +30,22 @@ class Loader(abc.ABC):
     """One restore of one checkpoint. A backend follows the stored edges, and makes the targets.
 
     Attributes:
-        graph: The stored graph, edited to fit the rules and the present layers.
-        objects: What has been paired with each of its nodes so far.
+        graph: The stored graph, edited to fit the rules and the live layers.
+        objects: The object that each of its nodes has been paired with so far.
+        keras: The matcher of layers and slots. None until a Keras object is reached.
     """
 
-    graph: Any
-    objects: Mapping[int, Any]
+    graph: GraphProto
+    objects: Mapping[int, Trackable]
 
     def __init__(self, matcher: Matcher, options: CheckpointOptions) -> None:
         self.matcher = matcher
         self._options = options
         self._aliases: Mapping[str, str] = {}
-        self._gathering = True
+        self._is_first_pass = True
         self._targets: list[Target] = []
         self._weights_only = False
-        self._keras: Callable[[], KerasMatcher] | None = None
+        self._new_keras_matcher: Callable[[], KerasMatcher] | None = None
         self.keras: KerasMatcher | None = None
 
     @property
@@ -51,84 +54,86 @@ class Loader(abc.ABC):
         return self.matcher.reader
 
     @abc.abstractmethod
-    def gather(self, checkpoint: Any, weights_only: bool) -> Any:
+    def pair_objects(self, checkpoint: AnyCheckpoint, weights_only: bool) -> Status:
         """Pairs a checkpoint's objects with nodes, and returns the status. No value changes.
 
         `weights_only` leaves out optimizers.
         """
 
     @abc.abstractmethod
-    def withdraw(self) -> None:
+    def cancel_deferred(self) -> None:
         """Cancels the deferred restores."""
 
     @abc.abstractmethod
-    def present(self) -> ObjectGraph:
-        """The graph that a save of the objects would walk now."""
+    def live_graph(self) -> ObjectGraph:
+        """The graph that a save of the live objects would walk."""
 
     @abc.abstractmethod
-    def variable_items(self, key: str, variable: Any) -> list[Item]:
-        """What a save would have for a variable outside that graph."""
+    def variable_items(self, key: str, variable: Variable) -> list[Item]:
+        """The items that a save would have for a variable outside the graph."""
 
     @abc.abstractmethod
-    def has_own_values(self, obj: Any) -> bool:
-        """Whether an object of that graph, other than a variable, saves tensors."""
+    def has_own_values(self, obj: Trackable) -> bool:
+        """Whether an object other than a variable saves tensors."""
 
     @abc.abstractmethod
-    def bind(self, number: int, obj: Any) -> None:
-        """Pairs an object with a node, and what is under the one with what is under the other."""
+    def bind(self, node_id: int, obj: Trackable) -> None:
+        """Pairs an object with a node, and the object's descendants with the node's."""
 
     @abc.abstractmethod
-    def claim(self, variables: Mapping[str, Any]) -> None:
+    def bind_keys(self, variables: Mapping[str, Variable]) -> None:
         """Pairs Keras variables with keys."""
 
     @abc.abstractmethod
-    def go_on(self) -> None:
-        """Restores what has been made since, unless the restore was refused."""
+    def restore_new_objects(self) -> None:
+        """Restores the objects made since the restore, unless it was cancelled."""
 
-    def _open_graph(self, message: Any, weights_only: bool) -> None:
+    def _open_graph(self, message: type[GraphProto], weights_only: bool) -> None:
+        """Reads the stored graph as a `message`, and edits it to follow the rules' renames."""
         reader, rules = self.reader, self._options.rules
         proto = read_graph(reader, message)
         new_keys: Mapping[str, str] | None = {}
         saved = None
         if proto is not None:
-            by_text = rules is not None and isinstance(rules.rename, Mapping)
-            saved = functools.cache(
-                lambda: SavedLayers(proto, reader, rules._rename if rules and by_text else str)
-            )
-        if proto is not None and rules is not None and rules.rename is not None:
-            new_keys = None
-            if saved is not None and any(map(is_any_keras_layer, self.present().objects)):
-                saved()
-                new_keys = follow_renames(proto, reader, rules)
+            rename = rules._rename if rules and isinstance(rules.rename, Mapping) else str
+            saved = functools.cache(functools.partial(SavedLayers, proto, reader, rename))
+            if rules is not None and rules.rename is not None:
+                new_keys = None
+                if any(map(is_any_keras_layer, self.live_graph().objects)):
+                    saved()  # It must see the keys before they are renamed.
+                    new_keys = follow_renames(proto, reader, rules)
         if proto is None or new_keys is None:
             saved = None
-            proto, self._aliases = graph_by_keys(self.present(), self.matcher)
+            proto, self._aliases = graph_by_keys(self.live_graph(), self.matcher)
         self.graph, self._weights_only = proto, weights_only
         self.optimizer_nodes = optimizer_nodes(proto) if weights_only else set()
         if saved is not None:
-            self._keras = lambda: KerasMatcher(self, saved(), new_keys or {})
+            self._new_keras_matcher = lambda: KerasMatcher(
+                proto, Binder(self, new_keys or {}), saved(), self.restore_new_objects
+            )
 
-    def bound(self) -> set[int]:
-        """The ids of the objects that have a partner."""
-        return self.keras.binder.bound() if self.keras else set(map(id, self.objects.values()))
+    def bound_ids(self) -> set[int]:
+        """The ids of the objects that have been paired."""
+        return self.keras.binder.bound_ids() if self.keras else set(map(id, self.objects.values()))
 
-    def visit(self, number: int, obj: Any) -> None:
-        """Lets the Keras matcher see an object, from the first Keras object on."""
-        if self.keras is None and self._keras is not None and is_keras_object(obj):
-            self.keras = self._keras()
+    def visit(self, node_id: int, obj: Trackable) -> None:
+        """Shows a newly paired object to the Keras matcher, which the first Keras object starts."""
+        if self.keras is None and self._new_keras_matcher is not None and _is_keras_object(obj):
+            self.keras = self._new_keras_matcher()
         if self.keras is not None:
-            self.keras.visit(number, obj)
-        for child in self.graph.nodes[number].children if self._weights_only else ():
-            if leads_to_optimizer(self.graph, child):
-                child.local_name = retired(child.local_name)
+            self.keras.visit(node_id, obj)
+        if self._weights_only:
+            for child in self.graph.nodes[node_id].children:
+                if leads_to_optimizer(self.graph, child):
+                    child.local_name = disabled_edge(child.local_name)
 
     def add_targets(self, targets: Iterable[Target]) -> None:
-        """Has more targets filled along with the next."""
+        """Adds targets to the next batch that is filled."""
         self._targets += targets
 
     def take_targets(self) -> Sequence[Target]:
-        """The targets gathered so far. Those that are found later are restored at once."""
-        targets, self._targets, self._gathering = self._targets, [], False
+        """Removes and returns the targets so far. Later ones are restored as they are found."""
+        targets, self._targets, self._is_first_pass = self._targets, [], False
         return targets
 
     def filling(self) -> contextlib.AbstractContextManager[object]:
@@ -147,10 +152,16 @@ class Loader(abc.ABC):
             fill_live(self.reader, targets)
         self.finish()
 
-    def _refresh(self) -> None:
-        """Like stock TensorFlow, a deferred restore reads what is at the prefix by then."""
-        if not self._gathering and not self._targets:
+    def _reopen_if_replaced(self) -> None:
+        """Reopens a replaced checkpoint: like stock's, a deferred restore reads the current one."""
+        if not self._is_first_pass and not self._targets:
             background.wait()
             if not self.reader.is_current():
                 reader = open_prefix(self.reader.prefix, self.reader.settings)
                 self.matcher = Matcher(reader, self._options.rules)
+
+
+def _is_keras_object(obj: Trackable) -> bool:
+    """Whether an object is a layer, a list with one, or an optimizer that lists its slots."""
+    members = obj if isinstance(obj, list | tuple) else [obj]
+    return any(map(is_any_keras_layer, members)) or has_listed_slots(obj)

@@ -1,4 +1,4 @@
-"""What Keras layers compute from their weights, and the state that they keep outside weights.
+"""What Keras layers compute from their weights, and the state that `adapt` gives them.
 
 It serves Keras 3 and tf_keras, and imports neither.
 """
@@ -14,17 +14,18 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.keras.private.layers import inherits_from, is_keras3_layer, is_uninitialized
+from checkpoint_io.keras.types import Layer
 
 VOCABULARY, IDF, BOUNDARIES = "vocabulary", "idf", "boundaries"
-EXTRAS = (VOCABULARY, IDF, BOUNDARIES)
+ADAPTED_NAMES = (VOCABULARY, IDF, BOUNDARIES)
 
 
-def is_lookup(layer: Any) -> bool:
+def is_lookup(layer: Layer) -> bool:
     """Whether a layer has a vocabulary of its own. A `TextVectorization` holds such a layer."""
     return inherits_from(layer, "IndexLookup")
 
 
-def can_have_extras(layer: Any) -> bool:
+def is_adaptable(layer: Layer) -> bool:
     """Whether `adapt` gives a layer state that is in none of its variables."""
     if is_lookup(layer):
         return not layer._has_input_vocabulary
@@ -35,9 +36,9 @@ def can_have_extras(layer: Any) -> bool:
     )
 
 
-def extras_of(layer: Any) -> dict[str, NDArray[Any]]:
-    """That state, by name."""
-    if not can_have_extras(layer):
+def adapted_state_of(layer: Layer) -> dict[str, NDArray[Any]]:
+    """A layer's vocabulary, idf weights or bin boundaries from `adapt`, by name."""
+    if not is_adaptable(layer):
         return {}
     if not is_lookup(layer):
         known = layer.bin_boundaries is not None
@@ -47,44 +48,44 @@ def extras_of(layer: Any) -> dict[str, NDArray[Any]]:
     # Not `get_vocabulary`, which decodes each token and so refuses some.
     keys, values = (half.numpy() for half in layer.lookup_table.export())
     tokens, indices = (values, keys) if layer.invert else (keys, values)
-    extras = {VOCABULARY: tokens[np.argsort(indices)]}
+    adapted = {VOCABULARY: tokens[np.argsort(indices)]}
     if layer.output_mode == "tf_idf":
-        extras[IDF] = np.asarray(layer.idf_weights_const)
-    return extras
+        adapted[IDF] = np.asarray(layer.idf_weights_const)
+    return adapted
 
 
-def put_extras(layer: Any, extras: Mapping[str, NDArray[Any]]) -> bool:
-    """The inverse of `extras_of`. Returns whether anything changed."""
-    present = extras_of(layer)
-    if all(name in present and np.array_equal(present[name], extras[name]) for name in extras):
+def set_adapted_state(layer: Layer, adapted: Mapping[str, NDArray[Any]]) -> bool:
+    """Sets a layer's adapted state. Returns whether anything changed."""
+    current = adapted_state_of(layer)
+    if all(name in current and np.array_equal(current[name], adapted[name]) for name in adapted):
         return False
-    if BOUNDARIES in extras:
-        layer.bin_boundaries = extras[BOUNDARIES].tolist()
+    if BOUNDARIES in adapted:
+        layer.bin_boundaries = adapted[BOUNDARIES].tolist()
         return True
     tf = sys.modules["tensorflow"]
-    layer.lookup_table = layer._lookup_table_from_tokens(tf.constant(extras[VOCABULARY]))
+    layer.lookup_table = layer._lookup_table_from_tokens(tf.constant(adapted[VOCABULARY]))
     layer._record_vocabulary_size()
-    if IDF in extras:
-        layer.idf_weights_const = tf.constant(extras[IDF])
+    if IDF in adapted:
+        layer.idf_weights_const = tf.constant(adapted[IDF])
         if hasattr(layer, "idf_weights") and layer.idf_weights.shape.is_compatible_with(
-            extras[IDF].shape
+            adapted[IDF].shape
         ):
-            layer.idf_weights.assign(extras[IDF])
+            layer.idf_weights.assign(adapted[IDF])
         else:
-            layer.idf_weights = tf.Variable(extras[IDF], trainable=False)
+            layer.idf_weights = tf.Variable(adapted[IDF], trainable=False)
     return True
 
 
-def extras_problem(layer: Any, extras: Mapping[str, StoredTensor]) -> str:
-    """Why a layer cannot take stored extras, or "" if it can."""
-    if any(len(stored.shape) != 1 for stored in extras.values()):
+def adapted_state_problem(layer: Layer, adapted: Mapping[str, StoredTensor]) -> str:
+    """Why a layer cannot take stored adapted state, or "" if it can."""
+    if any(len(stored.shape) != 1 for stored in adapted.values()):
         return "it is not a vector"
-    if is_lookup(layer) != (VOCABULARY in extras):
+    if is_lookup(layer) != (VOCABULARY in adapted):
         return f"{layer.name} is another kind of layer"
     if not is_lookup(layer):
-        count = extras[BOUNDARIES].shape[0] + 1 if BOUNDARIES in extras else 0
+        count = adapted[BOUNDARIES].shape[0] + 1 if BOUNDARIES in adapted else 0
         return "" if count == layer.num_bins else f"it has {count} bins, not {layer.num_bins}"
-    tokens = extras[VOCABULARY]
+    tokens = adapted[VOCABULARY]
     size = tokens.shape[0] + layer._token_start_index()
     if (tokens.dtype.name == "string") != ("string" in str(layer.vocabulary_dtype)):
         return f"it holds {tokens.dtype.name} tokens, which {layer.name} does not take"
@@ -96,7 +97,7 @@ def extras_problem(layer: Any, extras: Mapping[str, StoredTensor]) -> str:
     return ""
 
 
-def refresh(layer: Any) -> bool:
+def refresh(layer: Layer) -> bool:
     """Recomputes what a layer derives from its variables. Returns whether anything changed."""
     before = _derived(layer)
     if before is None or not layer.built or any(map(is_uninitialized, layer.weights)):
@@ -108,8 +109,8 @@ def refresh(layer: Any) -> bool:
     return before != _derived(layer) or not before
 
 
-def _derived(layer: Any) -> list[bytes] | None:
-    """What a layer has derived, as far as that is known. None if it derives nothing."""
+def _derived(layer: Layer) -> list[bytes] | None:
+    """A layer's derived values as bytes, where they are known. None if it derives nothing."""
     if inherits_from(layer, "Normalization"):
         names = ["mean", "variance"]
     elif is_lookup(layer) or inherits_from(layer, "TextVectorization"):
@@ -130,7 +131,7 @@ def _derived(layer: Any) -> list[bytes] | None:
     return [np.asarray(v).tobytes() if hasattr(v, "shape") else repr(v).encode() for v in values]
 
 
-def retrace(model: Any) -> None:
+def retrace(model: Layer) -> None:
     """Replaces a model's traced functions, which hold derived state as constants."""
     for name in ("train", "test", "predict"):
         if getattr(model, f"{name}_function", None) is not None:

@@ -10,40 +10,44 @@ from typing import Any
 from keras.src.utils.naming import to_snake_case
 
 from checkpoint_io.keras.private.layers import is_keras3_layer
+from checkpoint_io.keras.types import Layer
 
 
 @dataclasses.dataclass
 class Branch:
     """A layer and its members by attribute, or with no `layer`, a list and its members by place.
 
-    `kind` is the layer's class as the file spells it, or "container". `is_dict` tells a dict
-    from a list: the file keeps its order and not its keys.
+    `kind` is the layer's class as the file names it, or "container". `is_dict` marks a dict,
+    of which the file keeps its order and not its keys.
     """
 
     kind: str
-    layer: Any
+    layer: Layer | None
     members: dict[str, Branch]
     is_dict: bool = False
 
 
-def layout_of(model: Any, nested_lists: bool) -> Branch:
-    """Each layer is where Keras's walk first meets it. Older walks do not enter `nested_lists`."""
+def layout_of(model: Layer, nested_lists: bool) -> Branch:
+    """The tree of a model's layers, each where Keras's walk first meets it.
+
+    The walk of older versions does not enter lists in lists, and `nested_lists` is False for them.
+    """
     package = "keras" if is_keras3_layer(model) else "tf_keras"
     saving = importlib.import_module(f"{package}.src.saving.saving_lib")
     attributes = getattr(saving, "_walk_saveable", None) or saving._walk_trackable
-    met: dict[int, Any] = {}  # It holds the objects, so that no id is used again.
+    seen: dict[int, Any] = {}  # It holds the objects, so that no id is used again.
 
     def branches(members: Iterable[tuple[Any, Any]], lists: bool) -> dict[str, Branch]:
         found = {}
         for name, member in members:
-            if id(member) in met:
+            if id(member) in seen:
                 continue
             if _is_saved(member):
-                met[id(member)] = member
+                seen[id(member)] = member
                 inner = branches(attributes(member), True)
                 found[str(name)] = Branch(kind_of(member), member, inner)
             elif lists and isinstance(member, list | tuple | dict):
-                met[id(member)] = member
+                seen[id(member)] = member
                 items = member.values() if isinstance(member, dict) else member
                 if inner := branches(enumerate(items), nested_lists):
                     found[str(name)] = Branch("container", None, inner, isinstance(member, dict))
@@ -52,24 +56,24 @@ def layout_of(model: Any, nested_lists: bool) -> Branch:
     return branches([("", model)], False)[""]
 
 
-def kind_of(layer: Any) -> str:
-    """A layer's class as Keras spells it in a default name."""
+def kind_of(layer: Layer) -> str:
+    """A layer's class as Keras writes it in a default name."""
     return str(to_snake_case(type(layer).__name__))
 
 
-def _is_saved(obj: Any) -> bool:
+def _is_saved(obj: object) -> bool:
     """Whether Keras walks into an object, which is not an optimizer or a metric."""
     kind = type(obj)
     is_walked = hasattr(kind, "_obj_type") or hasattr(kind, "save_own_variables")
     return is_walked and not (hasattr(kind, "apply_gradients") or hasattr(kind, "result"))
 
 
-def wraps_lookup(layer: Any) -> bool:
+def wraps_lookup(layer: Layer) -> bool:
     """Whether a layer saves the state of a lookup layer inside it once more."""
     return hasattr(layer, "_lookup_layer")
 
 
-def special_tokens(layer: Any) -> list[Any]:
+def special_tokens(layer: Layer) -> list[Any]:
     """The mask and out-of-vocabulary tokens that a lookup layer's vocabulary begins with."""
     masks = layer._token_start_index() - layer.num_oov_indices
     return [*[layer.mask_token] * masks, *[layer.oov_token] * layer.num_oov_indices]

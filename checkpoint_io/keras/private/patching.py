@@ -1,4 +1,4 @@
-"""Changes how one of Keras's objects behaves, unseen by its tracking of attributes."""
+"""Replaces a method of a single Keras object, bypassing Keras's tracking of attributes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def patched(obj: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Gives one object another method for a while."""
+def patched(obj: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Replaces a method of one object inside the context."""
     state = vars(obj)
     earlier = {name: state[name]} if name in state else {}
     state[name] = method
@@ -20,7 +20,7 @@ def patched(obj: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
         state.update(earlier)
 
 
-def after_call(obj: Any, name: str, action: Callable[[], object]) -> None:
+def after_call(obj: object, name: str, action: Callable[[], object]) -> None:
     """Runs `action` after the next call of one object's method."""
     state, method = vars(obj), getattr(obj, name)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+
+from checkpoint_io.arrays import Array
+from checkpoint_io.keras.types import Layer, Variable
 
 _SUPPORTED = ("tensorflow", "jax")
 
@@ -15,7 +17,7 @@ def backend_name() -> str | None:
 
 
 def require_supported_backend() -> str:
-    """The backend of Keras 3, unless Shardwright cannot read its variables."""
+    """The backend of Keras 3. Raises if Shardwright cannot read its variables."""
     name = backend_name() or _SUPPORTED[0]
     if name not in _SUPPORTED:
         raise RuntimeError(
@@ -25,7 +27,7 @@ def require_supported_backend() -> str:
     return name
 
 
-def sync_jax_state(model: Any) -> None:
+def sync_jax_state(model: Layer) -> None:
     """Puts the state of a model that is running into its variables, as a callback's access does."""
     state = getattr(model, "_jax_state", None)
     if not state or model._jax_state_synced:
@@ -38,8 +40,8 @@ def sync_jax_state(model: Any) -> None:
     model.jax_state_sync()
 
 
-def value_of(variable: Any) -> Any:
-    """A variable's array. Where it has none, its `value` would be a new draw of its initializer."""
+def value_of(variable: Variable) -> Array:
+    """A variable's array. Raises if it has none, where `value` would run its initializer anew."""
     require_supported_backend()
     if variable._value is None:
         raise ValueError(
@@ -49,6 +51,6 @@ def value_of(variable: Any) -> Any:
     return variable._value
 
 
-def release_value(variable: Any) -> None:
+def release_value(variable: Variable) -> None:
     """Frees a variable's array, unless something else holds it. An assignment must follow."""
     variable._value = None

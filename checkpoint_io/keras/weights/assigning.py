@@ -16,6 +16,7 @@ from checkpoint_io.keras.objects import Objects
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.layers import all_layers
 from checkpoint_io.keras.private.variables import sync_jax_state
+from checkpoint_io.keras.types import Layer, Variable
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
@@ -29,125 +30,138 @@ from sharding_policies.selectors import warn_unmatched
 
 
 @dataclasses.dataclass
-class Pairs:
-    """What goes where.
+class WeightPairs:
+    """The pairing of a model's weights with the tensors of a file.
 
     Attributes:
-        wanted: For each key, the name, dtype and shape that it has in the model.
+        live: For each key, the name, dtype and shape that it has in the model.
         variables: The variable that takes a key as it is.
-        handed: Layers that load themselves, each with the key for every slot of its store.
-        extras: Layers with a new vocabulary or the like, each with its name and that state.
+        self_loading: Layers that load themselves, each with the key for each entry of its store.
+        adapted: Layers with a stored vocabulary or idf weights, each with its name and that state.
         missing: The model's weights that have no partner.
         unused: The keys of stored weights that have no partner.
-        misfits: Why a layer, by name, cannot take its stored vocabulary.
+        mismatched: Why a layer, by name, cannot take its stored vocabulary.
     """
 
-    wanted: dict[str, TensorInfo] = dataclasses.field(default_factory=dict)
-    variables: dict[str, Any] = dataclasses.field(default_factory=dict)
-    handed: list[tuple[Any, dict[str, str]]] = dataclasses.field(default_factory=list)
-    extras: list[tuple[Any, str, dict[str, NDArray[Any]]]] = dataclasses.field(default_factory=list)
+    live: dict[str, TensorInfo] = dataclasses.field(default_factory=dict)
+    variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    self_loading: list[tuple[Layer, dict[str, str]]] = dataclasses.field(default_factory=list)
+    adapted: list[tuple[Layer, str, dict[str, NDArray[Any]]]] = dataclasses.field(
+        default_factory=list
+    )
     missing: list[TensorInfo] = dataclasses.field(default_factory=list)
     unused: list[str] = dataclasses.field(default_factory=list)
-    misfits: dict[str, str] = dataclasses.field(default_factory=dict)
+    mismatched: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def add(self, key: str, variable: Any) -> None:
+    def add(self, key: str, variable: Variable) -> None:
         """Pairs a key with a Keras 3 variable."""
-        self.wanted[key], self.variables[key] = info_of(variable), variable
+        self.live[key], self.variables[key] = info_of(variable), variable
 
 
 def assign(
     objects: Objects,
-    model: Any,
+    model: Layer,
     reader: Reader,
-    pairs: Pairs,
+    pairs: WeightPairs,
     rules: RestoreRules,
     in_place: bool,
 ) -> RestoreReport:
     """Restores the pairs that the rules select, or raises with nothing changed."""
     reader.attach_names()
-    of_layers = [*(name for _, name, _ in pairs.extras), *pairs.misfits]
-    states = {name: TensorInfo(name, "string", (), nbytes=0) for name in of_layers}
-    seen = [*(t.info() for t in reader.tensors.values()), *pairs.wanted.values(), *pairs.missing]
+    state_names = [*(name for _, name, _ in pairs.adapted), *pairs.mismatched]
+    states = {name: TensorInfo(name, "string", (), nbytes=0) for name in state_names}
+    seen = [*(t.info() for t in reader.tensors.values()), *pairs.live.values(), *pairs.missing]
     selectors = [*(rules._include or ()), *rules._exclude]
     warn_unmatched(selectors, [*seen, *states.values()], "restore rule")
-    chosen = {k: w for k, w in pairs.wanted.items() if _selects(rules, reader.tensors[k], w)}
-    gaps = _gaps(reader, pairs, rules)
-    gaps += [
-        f"{name}: {why}" for name, why in pairs.misfits.items() if rules._selects(states[name])
+    selected = {
+        key: info for key, info in pairs.live.items() if _selects(rules, reader.tensors[key], info)
+    }
+    problems = _unpaired_problems(reader, pairs, rules)
+    problems += [
+        f"{name}: {why}" for name, why in pairs.mismatched.items() if rules._selects(states[name])
     ]
-    lines = [f"{reader.prefix} does not fit {model.name}:", *(f"  {gap}" for gap in gaps)]
-    if gaps and not rules.skip_mismatch:
+    lines = [
+        f"{reader.prefix} does not fit {model.name}:",
+        *(f"  {problem}" for problem in problems),
+    ]
+    if problems and not rules.skip_mismatch:
         raise MismatchError([*lines, "RestoreRules(skip_mismatch=True) loads the rest."])
 
-    for key, info in pairs.wanted.items():
+    for key, info in pairs.live.items():
         reader.tensors[key].label = Label(info.name)
-    fitting = RestoreRules(cast=rules.cast, resize=rules.resize, skip_mismatch=rules.skip_mismatch)
-    matcher = Matcher(reader, fitting)
+    conversions = RestoreRules(
+        cast=rules.cast, resize=rules.resize, skip_mismatch=rules.skip_mismatch
+    )
+    matcher = Matcher(reader, conversions)
     found = (
         matcher.match(key, dtypes.BY_NAME[info.dtype], info.shape, has_values=True)
-        for key, info in chosen.items()
+        for key, info in selected.items()
     )
     matches = {match.key: match for match in found if match}
     matcher.finish()
     reader.check(request for match in matches.values() for request in match.requests(match.box))
-    if gaps:
+    if problems:
         log.warning("%s\nskip_mismatch leaves those as they are.", MismatchError(lines))
 
     # Layers that share a variable each save it. As in Keras, the last one counts.
     keys = {id(variable): key for key, variable in pairs.variables.items() if key in matches}
     variables = {key: pairs.variables[key] for key in keys.values()}
     sync_jax_state(model)
-    options = CheckpointOptions(rules=fitting, in_place=in_place)
+    options = CheckpointOptions(rules=conversions, in_place=in_place)
     restore(objects.State(None, variables), reader, options)
-    for layer, slots in pairs.handed:
-        _hand_over(reader, layer, {s: matches[key] for s, key in slots.items() if key in matches})
-    extras = [(layer, state) for layer, name, state in pairs.extras if rules._selects(states[name])]
-    _finalize(model, extras)
+    for layer, entries in pairs.self_loading:
+        own = {entry: matches[key] for entry, key in entries.items() if key in matches}
+        _load_through_layer(reader, layer, own)
+    adapted = [
+        (layer, state) for layer, name, state in pairs.adapted if rules._selects(states[name])
+    ]
+    _finalize(model, adapted)
     _warn_of_unsaved(model, reader, pairs)
-    left = {key: info.name for key, info in pairs.wanted.items() if key not in chosen}
-    report = matcher.report(left | {info.key: info.name for info in pairs.missing})
-    return dataclasses.replace(report, mismatched={**report.mismatched, **pairs.misfits})
+    unselected = {key: info.name for key, info in pairs.live.items() if key not in selected}
+    report = matcher.report(unselected | {info.key: info.name for info in pairs.missing})
+    return dataclasses.replace(report, mismatched={**report.mismatched, **pairs.mismatched})
 
 
-def _selects(rules: RestoreRules, stored: StoredTensor, wanted: TensorInfo) -> bool:
-    """A rule may name a weight as the file does, or as the model does."""
-    infos = stored.info(), Label(wanted.name).on(stored.info())
+def _selects(rules: RestoreRules, stored: StoredTensor, live: TensorInfo) -> bool:
+    """Whether the rules select a weight, by its name in the file or in the model."""
+    infos = stored.info(), Label(live.name).on(stored.info())
     included = rules._include is None or any(test(i) for test in rules._include for i in infos)
     return included and not any(test(info) for test in rules._exclude for info in infos)
 
 
-def _gaps(reader: Reader, pairs: Pairs, rules: RestoreRules) -> list[str]:
-    """The weights without a partner, on either side, that no rule leaves out."""
-    gaps = []
+def _unpaired_problems(reader: Reader, pairs: WeightPairs, rules: RestoreRules) -> list[str]:
+    """Describes the unpaired weights, on either side, that no rule leaves out."""
+    problems = []
     if missing := [info.name for info in pairs.missing if rules._selects(info)]:
-        gaps.append(f"nothing in the file is for {listing(missing, 20)}")
+        problems.append(f"nothing in the file is for {listing(missing, 20)}")
     stored = (reader.tensors[key].info() for key in pairs.unused)
     if unused := [info.name for info in stored if rules._selects(info)]:
-        gaps.append(f"the model has no place for {listing(unused, 20)}")
-    return gaps
+        problems.append(f"the model has no place for {listing(unused, 20)}")
+    return problems
 
 
-def _hand_over(reader: Reader, layer: Any, matches: Mapping[str, Match]) -> None:
-    """Gives a layer its own store back, with the stored values in it."""
+def _load_through_layer(reader: Reader, layer: Layer, matches: Mapping[str, Match]) -> None:
+    """Loads stored values through a layer's own `load_own_variables`."""
     if matches:
         store: dict[str, Any] = {}
         layer.save_own_variables(store)
-        arrays = {slot: np.array(value) for slot, value in store.items()}
-        reader.read([r for slot, m in matches.items() for r in m.requests(m.box, arrays[slot])])
+        arrays = {entry: np.array(value) for entry, value in store.items()}
+        requests = (match.requests(match.box, arrays[entry]) for entry, match in matches.items())
+        reader.read([request for of_entry in requests for request in of_entry])
         layer.load_own_variables(arrays)
 
 
-def _finalize(model: Any, extras: list[tuple[Any, dict[str, NDArray[Any]]]]) -> None:
+def _finalize(model: Layer, adapted: list[tuple[Layer, dict[str, NDArray[Any]]]]) -> None:
     changed = [derived.refresh(one) for one in all_layers(model) if not derived.is_lookup(one)]
-    changed += [derived.put_extras(layer, state) for layer, state in extras]
+    changed += [derived.set_adapted_state(layer, state) for layer, state in adapted]
     if any(changed):
         derived.retrace(model)
 
 
-def _warn_of_unsaved(model: Any, reader: Reader, pairs: Pairs) -> None:
-    offered = {id(layer) for layer, name, _ in pairs.extras if not name.endswith(derived.IDF)}
-    adaptable = filter(derived.can_have_extras, all_layers(model))
-    if names := [layer.name for layer in adaptable if id(layer) not in offered]:
+def _warn_of_unsaved(model: Layer, reader: Reader, pairs: WeightPairs) -> None:
+    restored = {id(layer) for layer, name, _ in pairs.adapted if not name.endswith(derived.IDF)}
+    adaptable = filter(derived.is_adaptable, all_layers(model))
+    if names := [layer.name for layer in adaptable if id(layer) not in restored]:
         log.warning(
             "%s gives %s no vocabulary or bin boundaries. The model predicts as the saved one did "
             "only if those layers are adapted as they were then.",

@@ -12,7 +12,8 @@ from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.keras.private import derived
 from checkpoint_io.keras.private.derived import IDF, VOCABULARY
 from checkpoint_io.keras.private.file_layout import special_tokens
-from checkpoint_io.keras.weights.assigning import Pairs
+from checkpoint_io.keras.types import Layer
+from checkpoint_io.keras.weights.assigning import WeightPairs
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.sources import objects
 from checkpoint_io.transfer.targets import Match
@@ -20,7 +21,7 @@ from sharding_policies import dtypes
 
 
 def read_whole(reader: Reader, key: str) -> NDArray[Any]:
-    """All of a tensor."""
+    """Reads a whole tensor."""
     match = Match.as_stored(reader.tensors[key])
     reader.check(match.requests(match.box))
     values = np.empty(match.shape, match.dtype.numpy)
@@ -28,17 +29,15 @@ def read_whole(reader: Reader, key: str) -> NDArray[Any]:
     return values
 
 
-def offer_text(
-    pairs: Pairs, layer: Any, scope: str, text: bytes, extras: Mapping[str, NDArray[Any]]
+def add_vocabulary_text(
+    pairs: WeightPairs, layer: Layer, scope: str, text: bytes, adapted: Mapping[str, NDArray[Any]]
 ) -> None:
-    """Offers a layer the tokens in a `.keras` archive's text file, which has one on each line."""
+    """Pairs a layer with the tokens in a `.keras` archive's text file, which has one a line."""
     lines = text.replace(b"\r\n", b"\n").split(b"\n") if text else []
-    special, name = (
-        [str(token).encode() for token in special_tokens(layer)],
-        f"{scope}/{VOCABULARY}",
-    )
+    special = [str(token).encode() for token in special_tokens(layer)]
+    name = f"{scope}/{VOCABULARY}"
     if lines[: len(special)] != special and lines:
-        pairs.misfits[name] = "it was saved with other mask or out-of-vocabulary tokens"
+        pairs.mismatched[name] = "it was saved with other mask or out-of-vocabulary tokens"
         return
     lines = lines[len(special) :]
     tokens = objects(lines, (len(lines),))
@@ -46,26 +45,28 @@ def offer_text(
         try:
             tokens = np.array([int(line) for line in lines], np.int64)
         except (ValueError, OverflowError):
-            pairs.misfits[name] = "its saved tokens are not integers"
+            pairs.mismatched[name] = "its saved tokens are not integers"
             return
-    offer(pairs, layer, scope, {**extras, VOCABULARY: tokens} if lines else extras)
+    add_vocabulary(pairs, layer, scope, {**adapted, VOCABULARY: tokens} if lines else adapted)
 
 
-def offer(pairs: Pairs, layer: Any, scope: str, extras: Mapping[str, NDArray[Any]]) -> None:
-    """Offers a layer tokens, or idf weights for the tokens that it has, or both."""
-    state = {**derived.extras_of(layer), **extras}
-    if not extras or VOCABULARY not in state:
+def add_vocabulary(
+    pairs: WeightPairs, layer: Layer, scope: str, adapted: Mapping[str, NDArray[Any]]
+) -> None:
+    """Pairs a layer with tokens, idf weights or both, or records why they do not fit."""
+    state = {**derived.adapted_state_of(layer), **adapted}
+    if not adapted or VOCABULARY not in state:
         return
-    name = f"{scope}/{VOCABULARY if VOCABULARY in extras else IDF}"
-    if problem := _problem(layer, state, IDF in extras):
-        pairs.misfits[name] = problem
+    name = f"{scope}/{VOCABULARY if VOCABULARY in adapted else IDF}"
+    if problem := _problem(layer, state, IDF in adapted):
+        pairs.mismatched[name] = problem
     else:
-        pairs.extras.append((layer, name, state))
+        pairs.adapted.append((layer, name, state))
 
 
-def _problem(layer: Any, state: Mapping[str, NDArray[Any]], has_idf: bool) -> str:
+def _problem(layer: Layer, state: Mapping[str, NDArray[Any]], has_idf: bool) -> str:
     stored = {k: StoredTensor(k, dtypes.lookup(v.dtype), v.shape, []) for k, v in state.items()}
-    if problem := derived.extras_problem(layer, stored):
+    if problem := derived.adapted_state_problem(layer, stored):
         return problem
     tokens = state[VOCABULARY].tolist()
     if len(set(tokens)) < len(tokens):

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
+from checkpoint_io.formats.labels import live_labels
 from checkpoint_io.keras.graph import untracked
-from checkpoint_io.restore.object_graph import Item, ObjectGraph
+from checkpoint_io.restore.object_graph import Item, ItemValue, ObjectGraph
 from checkpoint_io.save.state import Capture
 from checkpoint_io.tf.distribute.dtensors import dtensor_sources
 from checkpoint_io.tf.graph.object_graph import variable_items
@@ -29,13 +30,15 @@ from sharding_policies.tf.adapter import is_dtensor, task_of
 from sharding_policies.tf.stock_callback import CheckedCallback
 from sharding_policies.validation import Cut, Layout
 
+_Policy: TypeAlias = "ShardingPolicy | tf.train.experimental.ShardingCallback"
+
 
 def items_of(graph: ObjectGraph) -> list[Item]:
-    """All that a checkpoint of the graph holds, apart from what registered savers write."""
-    untracked.add_missed(graph, variable_items)
+    """The items of a checkpoint of the graph, apart from what registered savers write."""
+    untracked.add_untracked(graph, variable_items)
     with tf.device(tensors.host_device()):
         encoded = tf.constant(graph.proto.SerializeToString())
-    labels = untracked.labels_in(graph)
+    labels = live_labels(graph)
     items = [i._replace(label=labels[i.key]) if i.key in labels else i for i in graph.items]
     return [*items, Item(OBJECT_GRAPH_KEY, "", encoded, None)]
 
@@ -44,13 +47,13 @@ def detached(items: Sequence[Item]) -> list[Item]:
     """The items, with a copy of each value that could change before it is written.
 
     An update leaves a listed variable's old buffer alone. Of other state nothing is known: a dense
-    lookup table exports its live buckets, and a trackable may hand over its own NumPy array.
+    lookup table exports its live buckets, and a trackable may return its own NumPy array.
     What lies on an accelerator is left for `hold_snapshot`, which knows the room there.
     """
     return [item._replace(value=_detached(item.value)) for item in items]
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: ItemValue) -> ItemValue:
     if isinstance(value, Holding | dtensor.DVariable):
         return value
     if isinstance(value, np.ndarray):
@@ -59,16 +62,18 @@ def _detached(value: Any) -> Any:
     if tensor is None or is_dtensor(tensor) or tensor.dtype in (tf.variant, tf.resource):
         return tensor  # A variant is turned into bytes as it is captured.
     if crosses_by_link(tensor, internals.local_task()):
-        return _Taken(tensor, device)
-    return _Taken(tensors.copy_of(tensor), device)
+        return _ReadValue(tensor, device)
+    return _ReadValue(tensors.copy_of(tensor), device)
 
 
-class _Taken(NamedTuple):
-    tensor: Any
+class _ReadValue(NamedTuple):
+    """A value that has been read already."""
+
+    tensor: tf.Tensor
     device: str  # Of the original.
 
 
-def take_snapshot(items: Sequence[Item], policy: Any, extra: Sequence[Source] = ()) -> Capture:
+def take_snapshot(items: Sequence[Item], policy: _Policy, extra: Sequence[Source] = ()) -> Capture:
     """Reads every item, and has a stock callback plan the files.
 
     A read shares the variable's buffer, and the next update copies first, so this copies nothing.
@@ -78,7 +83,7 @@ def take_snapshot(items: Sequence[Item], policy: Any, extra: Sequence[Source] = 
     return _through_callback(items, CheckedCallback(policy), extra)
 
 
-def capture_sources(sources: Sequence[Source], policy: Any) -> Capture:
+def capture_sources(sources: Sequence[Source], policy: _Policy) -> Capture:
     """Like `take_snapshot`, for values that have been read already."""
     if isinstance(policy, ShardingPolicy):
         return Capture(sources)
@@ -92,27 +97,27 @@ def capture_sources(sources: Sequence[Source], policy: Any) -> Capture:
 
 
 def sources_of(items: Sequence[Item], stock_compatible: bool) -> Iterator[Source]:
-    """The sources that hold the items' present values."""
+    """The sources that hold the items' current values."""
     task = internals.local_task()
-    common = _common_sources(items, task)
+    host_floats = _host_float_sources(items, task)
     for _, group in itertools.groupby(items, key=lambda item: item.key):
         parts = list(group)
         found = [
             source
             for item in parts
-            for source in common.get(id(item)) or _item_sources(item, task, stock_compatible)
+            for source in host_floats.get(id(item)) or _item_sources(item, task, stock_compatible)
         ]
         sharding = parts[0].value.sharding if isinstance(parts[0].value, Holding) else None
-        for source in (
-            found if sharding is None else block_sources(found, sharding, stock_compatible)
-        ):
+        if sharding is not None:
+            found = list(block_sources(found, sharding, stock_compatible))
+        for source in found:
             source.info = parts[0].label.on(source.info)
             yield source
 
 
-def _common_sources(items: Sequence[Item], task: str) -> dict[int, Sequence[Source]]:
-    """The short way for whole floating-point variables in host memory, by their item's id."""
-    common = [
+def _host_float_sources(items: Sequence[Item], task: str) -> dict[int, Sequence[Source]]:
+    """The fast path for whole floating-point variables in host memory, by their item's id."""
+    host_floats = [
         item
         for item in items
         if isinstance(item.value, Holding)
@@ -121,7 +126,9 @@ def _common_sources(items: Sequence[Item], task: str) -> dict[int, Sequence[Sour
         and tensors.on_host(item.value.device, task)
     ]
     sources: dict[int, Sequence[Source]] = {}
-    for item, tensor in zip(common, read_together([item.value for item in common]), strict=True):
+    for item, tensor in zip(
+        host_floats, read_together([item.value for item in host_floats]), strict=True
+    ):
         if tensor is not None:
             array, held = tensors.to_array(tensor), item.value
             info = TensorInfo(item.key, held.dtype.name, array.shape, None, held.device, task)
@@ -135,16 +142,16 @@ def _item_sources(item: Item, task: str, stock_compatible: bool) -> Sequence[Sou
         source.info = with_details(source.info, task=task, device=tensors.host_device())
         return [source]
     if isinstance(item.value, dtensor.DVariable):
-        return _steady(dtensor_sources(item.key, item.value, stock_compatible))
+        return _marked_steady(dtensor_sources(item.key, item.value, stock_compatible))
     tensor, device = _read(item.value)
     if tensor is None:
         return []
     sources = _sources(item.key, item.spec, tensor, device, task, stock_compatible)
-    return _steady(sources) if isinstance(item.value, Holding) else sources
+    return _marked_steady(sources) if isinstance(item.value, Holding) else sources
 
 
-def _steady(sources: Sequence[Source]) -> Sequence[Source]:
-    """Notes that these are a listed variable's, whose updates leave the buffers alone."""
+def _marked_steady(sources: Sequence[Source]) -> Sequence[Source]:
+    """Marks sources as those of a listed variable, whose updates leave the buffers alone."""
     for source in sources:
         for on_device in source.on_devices():
             on_device.is_steady = True
@@ -152,7 +159,7 @@ def _steady(sources: Sequence[Source]) -> Sequence[Source]:
 
 
 def _sources(
-    key: str, spec: str, tensor: Any, device: str, task: str, stock_compatible: bool
+    key: str, spec: str, tensor: tf.Tensor, device: str, task: str, stock_compatible: bool
 ) -> Sequence[Source]:
     if is_dtensor(tensor):
         return dtensor_sources(key, tensor, stock_compatible)
@@ -160,11 +167,11 @@ def _sources(
     return [source] if source else []
 
 
-def _read(value: Any) -> tuple[Any, str]:
+def _read(value: ItemValue) -> tuple[tf.Tensor | None, str]:
     """An item's tensor (None if it is not initialized) and its device."""
     if isinstance(value, Holding):
         return value.read(), value.device
-    if isinstance(value, _Taken):
+    if isinstance(value, _ReadValue):
         return value
     if isinstance(value, internals.SaveSpec):
         with tf.device(value.device):
@@ -176,8 +183,10 @@ def _read(value: Any) -> tuple[Any, str]:
     return tensor, "" if tensor is None else tensor.device
 
 
-def _through_callback(items: Sequence[Item], callback: Any, extra: Sequence[Source]) -> Capture:
-    """Runs a stock callback, and saves the very tensors that it returns, as stock does."""
+def _through_callback(
+    items: Sequence[Item], callback: CheckedCallback, extra: Sequence[Source]
+) -> Capture:
+    """Runs a stock callback, and saves exactly the tensors that it returns, as stock does."""
     by_task: dict[str, list[Any]] = {}
     local_task = internals.local_task()
     for item in items:
@@ -203,7 +212,7 @@ def _through_callback(items: Sequence[Item], callback: Any, extra: Sequence[Sour
     return Capture(sources, Layout(callback.description, [s.info for s in sources], cuts))
 
 
-def _shardable(item: Item, tensor: Any, device: str) -> Any:
+def _shardable(item: Item, tensor: tf.Tensor, device: str) -> tf.train.experimental.ShardableTensor:
     return tf.train.experimental.ShardableTensor(
         _tensor_save_spec=internals.SaveSpec(tensor, item.spec, item.key, device=device),
         tensor=tensor,

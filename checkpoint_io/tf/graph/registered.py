@@ -6,13 +6,13 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import tensorflow as tf
 
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, explained
 from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.object_graph import Trackable
 from checkpoint_io.restore.reader import BundleReader, Reader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.save.state import CaptureContext
@@ -24,7 +24,7 @@ from checkpoint_io.transfer.sources import Source
 from sharding_policies import dtypes, log
 from sharding_policies.tensors import pinned, with_details
 
-Registered = Mapping[str, Mapping[str, Any]]
+Registered = Mapping[str, Mapping[str, Trackable]]  # Each saver's objects, by path.
 
 
 def run_savers(savers: Registered, context: CaptureContext) -> list[Source]:
@@ -96,7 +96,7 @@ def run_restorers(savers: Registered, prefix: str) -> None:
         restore(trackables=trackables, merged_prefix=_prefix_tensor(prefix))
 
 
-def _prefix_tensor(prefix: str) -> Any:
+def _prefix_tensor(prefix: str) -> tf.Tensor:
     with tf.device(tensors.host_device()):
         return tf.constant(os.fsencode(prefix))
 

@@ -1,10 +1,10 @@
-"""Turns what TensorFlow's object matching found into targets, checking dtypes and shapes."""
+"""Turns the objects that TensorFlow has matched into targets, checking dtypes and shapes."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from tensorflow.experimental import dtensor
 
 from checkpoint_io.formats.keras_graph import is_seed
 from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.object_graph import Trackable
 from checkpoint_io.tf.distribute.dtensors import DVariableTarget
 from checkpoint_io.tf.distribute.servers import ServerTarget, is_remote
 from checkpoint_io.tf.private import holdings, internals
@@ -23,9 +24,12 @@ from sharding_policies import dtypes
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import parse_spec
 
+Saveable: TypeAlias = Any  # A `SaveableObject`, a list of them, or a function that makes one.
+ShapeLike: TypeAlias = Any  # A `tf.TensorShape`, or what converts to one.
 
-class Claims:
-    """Makes targets. A mismatch is left with the matcher, which reports them all together."""
+
+class TargetBuilder:
+    """Builds targets. It records each mismatch in the matcher, which reports them together."""
 
     def __init__(
         self, matcher: Matcher, aliases: Mapping[str, str], servers_read: bool, in_place: bool
@@ -36,10 +40,12 @@ class Claims:
         self._matcher = matcher
         self._aliases = aliases
 
-    def match(self, key: str, dtype: Any, shape: Any, spec: str = "") -> tuple[Match, Box] | None:
+    def match(
+        self, key: str, dtype: tf.DType | None, shape: ShapeLike, spec: str = ""
+    ) -> tuple[Match, Box] | None:
         """Matches a key to a target with a TensorFlow dtype and shape, or None for any."""
         box = None
-        dims: tuple[Any, ...] | None
+        dims: tuple[int | None, ...] | None
         if spec:
             dims, box = parse_spec(spec)
         else:
@@ -55,20 +61,20 @@ class Claims:
         )
         return None if match is None else (match, box or match.box)
 
-    def of(self, key: str, claimed: Any) -> Iterator[Target]:
+    def of(self, key: str, matched: Holding | Trackable | Saveable) -> Iterator[Target]:
         """The targets for a holding, any kind of variable, or one or more `SaveableObject`s."""
-        if isinstance(claimed, Holding):
-            if found := self.match(key, claimed.dtype, claimed.shape, claimed.spec):
-                yield self._of_holding(claimed, *found)
-        elif type(claimed) is dtensor.DVariable:
-            dtype = tf.bfloat16 if claimed.save_as_bf16 else claimed.dtype
-            if found := self.match(key, dtype, claimed.shape):
-                yield DVariableTarget(found[0], claimed)
-        elif isinstance(claimed, internals.Trackable):
-            for part in holdings.parts_of(claimed, key):
+        if isinstance(matched, Holding):
+            if found := self.match(key, matched.dtype, matched.shape, matched.spec):
+                yield self._of_holding(matched, *found)
+        elif type(matched) is dtensor.DVariable:
+            dtype = tf.bfloat16 if matched.save_as_bf16 else matched.dtype
+            if found := self.match(key, dtype, matched.shape):
+                yield DVariableTarget(found[0], matched)
+        elif isinstance(matched, internals.Trackable):
+            for part in holdings.parts_of(matched, key):
                 yield from self.of(key, part)
         else:
-            for saveable in internals.saveable_objects_for_op(claimed, key):
+            for saveable in internals.saveable_objects_for_op(matched, key):
                 held = holdings.of_saveable(saveable)
                 if held is None:
                     yield from self._of_saveable(saveable)
@@ -85,12 +91,14 @@ class Claims:
                 return ServerTarget(holding, match, box, self._in_place)
         return variable_target(holding, match, box, self._in_place)
 
-    def of_python_state(self, key: str, state: Any) -> Iterator[Target]:
+    def of_python_state(
+        self, key: str, state: tf.train.experimental.PythonState
+    ) -> Iterator[Target]:
         """The target for a `PythonState`."""
         if found := self.match(key, tf.string, ()):
             yield Handed([found], lambda values: state.deserialize(values[0].item()))
 
-    def _of_saveable(self, saveable: Any) -> Iterator[Target]:
+    def _of_saveable(self, saveable: Saveable) -> Iterator[Target]:
         shape = holdings.needed_shape(saveable)
         parts = [self.match(s.name, s.dtype, shape, s.slice_spec.strip()) for s in saveable.specs]
         found = [part for part in parts if part]
@@ -100,12 +108,12 @@ class Claims:
             self._matcher.refuse(found[0][0].key, "its object takes all of its tensors or none")
 
 
-def _dims(shape: Any) -> tuple[Any, ...] | None:
-    shape = shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
-    return None if shape.rank is None else tuple(shape.as_list())
+def _dims(shape: ShapeLike) -> tuple[int | None, ...] | None:
+    known = shape if isinstance(shape, tf.TensorShape) else tf.TensorShape(shape)
+    return None if known.rank is None else tuple(known.as_list())
 
 
-def _restore(saveable: Any, values: Sequence[NDArray[Any]]) -> None:
+def _restore(saveable: Saveable, values: Sequence[NDArray[Any]]) -> None:
     with tf.device(tensors.host_device()):
         pairs = zip(values, saveable.specs, strict=True)
         restored = [tensors.to_tensor(array, spec.dtype.base_dtype) for array, spec in pairs]

@@ -81,7 +81,7 @@ def test_every_weight_goes_through_the_engine_to_its_place(make, path, monkeypat
     saved.optimizer.build(saved.trainable_variables)
     saved.save_weights(path)
     model.layers[1].trainable = False
-    monkeypatch.delattr(assigning, "_hand_over")
+    monkeypatch.delattr(assigning, "_load_through_layer")
     report = load(model, path)
     assert state(model) == state(saved) and len(report.loaded) == len(model.weights)
     assert bits(model(X)) == bits(saved(X))
