@@ -70,7 +70,7 @@ class Annotation(msgspec.Struct, frozen=True):
         name: A layer's name.
         paths: For a layer, the name of each thing in it by place, with its routes and wiring.
             For an optimizer, the node of each slot's weight, by the slot's node.
-        slots: Where some checkpoints have an optimizer's `paths`.
+        slots: An optimizer's `paths`, in earlier releases' checkpoints that have no layers.
     """
 
     name: str = ""
@@ -91,9 +91,9 @@ def annotation_of(node: NodeProto) -> Annotation:
         raise CorruptCheckpointError(message) from None
 
 
-def annotate(node: NodeProto, name: str, paths: Mapping[str, str], field: str = "paths") -> None:
+def annotate(node: NodeProto, name: str, paths: Mapping[str, str]) -> None:
     """Adds an `Annotation` to a node."""
-    text = json.dumps({"name": name, field: paths}, separators=(",", ":"))
+    text = json.dumps({"name": name, "paths": paths}, separators=(",", ":"))
     node.MergeFromString(protos.Node(note=text.encode()).SerializeToString())
 
 

@@ -81,8 +81,7 @@ def add_untracked(
     for optimizer in optimizers:
         owners = owners_in(optimizer, graph.objects).items()
         paths = {str(nodes[slot]): str(nodes[id(w)]) for slot, w in owners if slot in nodes}
-        # Earlier releases would misread `paths` for variables that no layer has named.
-        annotate(graph.proto.nodes[nodes[id(optimizer)]], "", paths, "paths" if layers else "slots")
+        annotate(graph.proto.nodes[nodes[id(optimizer)]], "", paths)
 
 
 def require_reachable(
