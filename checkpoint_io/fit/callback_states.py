@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from checkpoint_io.fit.private.callbacks import FIELDS, written_by
@@ -14,6 +15,8 @@ from checkpoint_io.keras.private.layers import inherits_from
 
 _GET, _SET = "get_checkpoint_state", "set_checkpoint_state"
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple}
+# A value that JSON has no scalar for: its kind, and the key of its array or its members.
+_Encoded = tuple[Literal["scalar", "array", "list", "tuple", "dict"], str | list[Any]]
 
 
 def _built_in(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any, Sequence[str]]]:
@@ -119,7 +122,9 @@ def decode(state: Any, values: Mapping[str, Any]) -> Any:
     """What `get_checkpoint_state` returned, in new objects each time."""
     if not isinstance(state, list):
         return state
-    kind, content = state
-    if kind in ("scalar", "array"):
-        return values[content][()] if kind == "scalar" else values[content].copy()
+    kind, content = msgspec.convert(state, _Encoded)
+    if kind == "scalar":
+        return values[content][()]
+    if kind == "array":
+        return values[content].copy()
     return {**_CONTAINERS, "dict": dict}[kind](decode(member, values) for member in content)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import msgspec
 
 from checkpoint_io.fit.progress import Input, Progress
 from sharding_policies import log
@@ -38,7 +38,7 @@ def carry_over(at: Progress, old: Input, new: Input) -> None:
 
 
 def _calls_done(at: Progress, old: Input, new: Input, change: str) -> int:
-    if dataclasses.replace(old, steps_per_call=new.steps_per_call) == new:
+    if msgspec.structs.replace(old, steps_per_call=new.steps_per_call) == new:
         done, per_call, unit = at.batches, new.steps_per_call, "batches"
     elif _has_same_examples(old, new) and old.batch_size and new.batch_size:
         done, unit = min(at.batches * old.batch_size, old.examples or 1 << 63), "examples"

@@ -1,49 +1,55 @@
-"""How far a `fit` has come."""
+"""How far a `fit` has come. The fields of these classes are stored under their names."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
+from typing import Annotated, TypeAlias
+
+import msgspec
+
+_INT64_MAX = (1 << 63) - 1
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=_INT64_MAX)]
+Int64: TypeAlias = Annotated[int, msgspec.Meta(ge=-_INT64_MAX, le=_INT64_MAX)]
+Number: TypeAlias = Int64 | float
+# The calls of each finished epoch, as pairs of [calls, number of such epochs in a row].
+EpochCalls: TypeAlias = list[Annotated[list[Count], msgspec.Meta(min_length=2, max_length=2)]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Input:
-    """How a `fit` cuts up its input. None is unknown."""
+class Input(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a `fit` divides its input into batches. None is unknown."""
 
-    batch_size: int | None = None
-    examples: int | None = None
-    batches: int | None = None  # In one pass over it.
-    steps_per_epoch: int | None = None  # If given, the input runs on from epoch to epoch.
-    steps_per_call: int = 1
-    # Whether the batches are stretches of a sequence of examples that is the same in every run.
+    batch_size: Count | None = None
+    examples: Count | None = None
+    batches: Count | None = None  # In one pass over the input.
+    steps_per_epoch: Count | None = None  # If given, the input runs on from epoch to epoch.
+    steps_per_call: Count = 1
+    # Whether the batches are consecutive examples, in an order that is the same in every run.
     in_order: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Fit:
+class Fit(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A `fit` that has ended."""
 
-    call: list[int]  # What tells it from a script's others: epochs and trainable weights.
-    history: list[list[int]]  # As in `Progress`.
-    epochs: list[int]  # Those of the `History` that it returned.
-    logs: dict[str, list[float]]  # The numbers in that.
+    call: list[int]  # Identifies it within a script: its numbers of epochs and trainable weights.
+    history: EpochCalls
+    # The `epoch` and the numeric `history` of the `History` that it returned.
+    epochs: list[Int64]
+    logs: dict[str, list[Number]]
 
 
-@dataclasses.dataclass
-class Progress:
+class Progress(msgspec.Struct, forbid_unknown_fields=True):
     """A position in a `fit`. A call is one run of the train function: one or more steps."""
 
-    epoch: int = 0  # The one under way, or the next one.
-    calls: int = 0  # In this epoch.
-    batches: int = 0  # In this epoch.
-    step: int = 0  # In all.
-    # The calls of each finished epoch, as [calls, number of such epochs in a row].
-    history: list[list[int]] = dataclasses.field(default_factory=list)
-    iterator_epoch: int = 0  # When the input iterator in use was first drawn from.
+    epoch: Count = 0  # The epoch under way, or else the next.
+    calls: Count = 0  # In this epoch.
+    batches: Count = 0  # In this epoch.
+    step: Count = 0  # In all epochs.
+    history: EpochCalls = msgspec.field(default_factory=list)
+    iterator_epoch: Count = 0  # The epoch that first drew from the input iterator in use.
     stopped: bool = False  # Whether a callback ended the training.
-    logs: dict[str, float] = dataclasses.field(default_factory=dict)
-    drawn: int = 0  # The batches of `history` and of this epoch.
-    recounted: bool = False  # Whether those are counted in batches of another size than `step`.
+    logs: dict[str, Number] = msgspec.field(default_factory=dict)
+    drawn: Count = 0  # The batches of `history` and of this epoch.
+    recounted: bool = False  # Whether the batch size has changed, so `step` counts other batches.
 
     def forget_input(self) -> None:
         """Goes to the start of the epoch, with an input that nothing has been drawn from."""
@@ -58,6 +64,6 @@ class Progress:
         self.epoch, self.calls, self.batches = self.epoch + 1, 0, 0
 
     def finished_epochs(self) -> Iterator[tuple[int, int]]:
-        """The number and the calls of each."""
+        """The index of each finished epoch, and its number of calls."""
         calls = (calls for calls, repeats in self.history for _ in range(repeats))
         return enumerate(calls, start=self.epoch - sum(repeats for _, repeats in self.history))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
-import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from checkpoint_io.api.frameworks import objects_for
@@ -16,7 +15,7 @@ from checkpoint_io.errors import CheckpointError, MismatchError
 from checkpoint_io.fit import callback_states
 from checkpoint_io.fit.private.callbacks import optimizer_variables, weights_in_order
 from checkpoint_io.fit.private.fit_loop import FitLoop
-from checkpoint_io.fit.progress import Fit, Input, Progress
+from checkpoint_io.fit.progress import Count, Fit, Input, Number, Progress
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.filling import fill_new
@@ -25,63 +24,55 @@ from checkpoint_io.restore.reader import Reader
 from checkpoint_io.transfer.targets import Match, NewArray
 from sharding_policies import log
 
-# Version 2 marks what a reader of version 1 would resume wrongly, and nothing else.
 _VERSION = 2
 _POSITION = f"{TRAINING_STATE}/iterator"
 _REPLACED = f"{TRAINING_STATE}/replaced/"
-# A reader of version 1 refuses these inside `progress`, so they are stored beside it.
-_LATER_FIELDS = ("drawn", "recounted")
 
 
-def _is_count(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 1 << 63
+class _Versioned(msgspec.Struct):
+    """The part of the stored JSON that every version has."""
+
+    version: int
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 63)
+class _StoredState(_Versioned, kw_only=True):
+    """The JSON under the key `TRAINING_STATE`. Version 1 may lack the fields with defaults."""
 
+    # Two fields of `Progress`, which are stored beside the others.
+    drawn: Count | msgspec.UnsetType = msgspec.UNSET
+    recounted: bool = False
+    progress: Progress
+    input: Input | msgspec.UnsetType = msgspec.UNSET
+    fits: Sequence[Fit] = ()
+    callbacks: dict[str, dict[str, bool | Number | list[bool | Number] | None]]  # Keras's.
+    own: dict[str, Any] = msgspec.field(default_factory=dict)  # The user's callbacks.
 
-def _check_history(history: Any, steps: float) -> None:
-    if not isinstance(history, list) or not all(
-        _is_count(calls) and _is_count(repeats) for calls, repeats in history
-    ):
-        raise ValueError("the history is not pairs of counts")
-    if sum(calls * repeats for calls, repeats in history) > steps:
-        raise ValueError("the history has more steps than the run")
+    def to_json(self) -> str:
+        """The text to store."""
+        fields = msgspec.to_builtins(self)
+        del fields["progress"]["drawn"], fields["progress"]["recounted"]
+        return json.dumps(fields)
 
-
-def _parse_input(fields: Any) -> Input:
-    found = Input(**fields)
-    *sizes, in_order = dataclasses.astuple(found)
-    if not isinstance(in_order, bool) or not all(n is None or _is_count(n) for n in sizes):
-        raise ValueError("the input's sizes are not counts")
-    return found
-
-
-def _parse(record: Any) -> tuple[Progress, dict[str, dict[str, Any]]]:
-    """The progress and the callbacks' state, if a `fit` could have saved them."""
-    at, callbacks = Progress(**record["progress"]), record["callbacks"]
-    at.drawn, at.recounted = record.get("drawn", at.step), record.get("recounted") is True
-    for name in ("epoch", "calls", "batches", "step", "iterator_epoch", "drawn"):
-        if not _is_count(getattr(at, name)):
-            raise ValueError(f"{name} is not a count")
-    steps = math.inf if at.recounted else at.step
-    if not at.calls <= at.batches <= steps or at.drawn > steps:
-        raise ValueError("the epoch has more steps than the whole run")
-    _check_history(at.history, steps)
-    if sum(repeats for _, repeats in at.history) > at.epoch:
-        raise ValueError("the history has more epochs than the run")
-    if not isinstance(at.stopped, bool):
-        raise ValueError("stopped is not true or false")
-    if not all(map(_is_number, at.logs.values())):
-        raise ValueError("the logs are not numbers")
-    for state in callbacks.values():
-        for name, value in state.items():
-            # A monitored value may be a vector of one element.
-            values = value if name == "best" and isinstance(value, list) else [value]
-            if value is not None and not all(map(_is_number, values)):
-                raise ValueError(f"a callback's {name} is not a number")
-    return at, callbacks
+    @classmethod
+    def from_fields(cls, fields: object) -> _StoredState:
+        """Reads parsed JSON, and refuses a state that no `fit` could have saved."""
+        stored = msgspec.convert(fields, cls)
+        progress = stored.progress
+        progress.drawn = progress.step if stored.drawn is msgspec.UNSET else stored.drawn
+        progress.recounted = stored.recounted
+        steps = math.inf if progress.recounted else progress.step
+        if not progress.calls <= progress.batches <= steps or progress.drawn > steps:
+            raise ValueError("the epoch has more steps than the whole run")
+        if sum(calls * repeats for calls, repeats in progress.history) > steps:
+            raise ValueError("the history has more steps than the run")
+        if sum(repeats for _, repeats in progress.history) > progress.epoch:
+            raise ValueError("the history has more epochs than the run")
+        for state in stored.callbacks.values():
+            for name, value in state.items():
+                # Only a monitored value may be a vector, of one element.
+                if isinstance(value, list) and name != "best":
+                    raise ValueError(f"a callback's {name} is not a number")
+        return stored
 
 
 def _metric_variables(model: Any) -> dict[str, Any]:
@@ -138,17 +129,17 @@ def values_to_save(
     """The progress, running metrics and callbacks' state, and the given parts of a resume."""
     values: dict[str, Any] = dict(replaced)
     metrics = _metric_variables(loop.model) if progress.calls else {}
-    fields = dataclasses.asdict(progress)
-    record = {
-        "version": _VERSION if replaced or fits or progress.recounted else 1,
-        **{name: fields.pop(name) for name in _LATER_FIELDS},
-        "progress": fields,
-        "input": dataclasses.asdict(loop.input()),
-        "fits": [dataclasses.asdict(fit) for fit in fits],
-        "callbacks": callback_states.built_in(loop.callbacks, values),
-        "own": callback_states.own(loop.callbacks, values),
-    }
-    values[TRAINING_STATE] = np.array(json.dumps(record).encode(), object)
+    stored = _StoredState(
+        _VERSION,
+        drawn=progress.drawn,
+        recounted=progress.recounted,
+        progress=progress,
+        input=loop.input(),
+        fits=fits,
+        callbacks=callback_states.built_in(loop.callbacks, values),
+        own=callback_states.own(loop.callbacks, values),
+    )
+    values[TRAINING_STATE] = np.array(stored.to_json().encode(), object)
     if position is not None:
         values[_POSITION] = np.array(position, object)
     return metrics | values
@@ -174,23 +165,19 @@ class SavedState:
                 "at. Use another folder, and load the weights with checkpoint_io.load_weights."
             )
         try:
-            record = json.loads(self._values[TRAINING_STATE].item())
-            if record["version"] > _VERSION:
+            fields = json.loads(self._values[TRAINING_STATE].item())
+            if msgspec.convert(fields, _Versioned).version > _VERSION:
                 raise CheckpointError(f"A later release wrote {self._prefix}; upgrade Shardwright.")
-            self.progress, self._callbacks = _parse(record)
-            self.input = _parse_input(record["input"]) if "input" in record else None
-            self.fits = [Fit(**fields) for fields in record.get("fits", ())]
-            for fit in self.fits:
-                _check_history(fit.history, math.inf)
-                if not all(map(_is_number, itertools.chain(fit.epochs, *fit.logs.values()))):
-                    raise ValueError("an earlier fit's logs are not numbers")
-            self._own = dict(record.get("own", {}))
+            stored = _StoredState.from_fields(fields)
+            self.progress, self.fits = stored.progress, stored.fits
+            self.input = None if stored.input is msgspec.UNSET else stored.input
+            self._callbacks, self._own = stored.callbacks, stored.own
             for state in self._own.values():
                 callback_states.decode(state, self._values)
             self.position = self._values[_POSITION].item() if _POSITION in self._values else None
             if not isinstance(self.position, bytes | None):
                 raise ValueError("the input's position is not a string")
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
             raise CheckpointError(
                 f"The training state in {self._prefix} is invalid: {cause[:200]}."

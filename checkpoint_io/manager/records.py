@@ -4,37 +4,56 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from sharding_policies import log
 
 _RECORD, _STANDING = "shardwright ", "shardwright-manager "
-_JSON_TYPES: dict[str, tuple[type, ...]] = {
-    "name": (str,),
-    "step": (int, type(None)),
-    "metric": (str,),
-    "maximize": (bool, int),
-    "order": (int,),
-    "finite": (bool,),
-    "run": (str,),
-    "began": (int,),
-    "resumes": (int,),
-    "since": (int,),
-}
-# What the records of earlier releases lack.
-_ADDED_FIELDS = {"order": 0, "finite": True, "run": "", "began": 0, "resumes": 0, "since": 0}
-_RULE_TYPES: dict[str, tuple[type, ...]] = {
-    "latest": (int, type(None)),
-    "best": (int,),
-    "metric": (str,),
-    "maximize": (bool,),
-    "every": (int, type(None)),
-}
-_ODD_JSON = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+_MALFORMED_JSON = (ValueError, RecursionError, msgspec.ValidationError)
+_FiniteFloat = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+
+
+class _StoredRecord(msgspec.Struct):
+    """The JSON of a `Record`. Earlier releases did not write the fields with defaults."""
+
+    name: str
+    time: _FiniteFloat
+    step: int | None
+    metrics: dict[str, float]
+    metric: str
+    maximize: bool | int
+    order: int = 0
+    finite: bool = True
+    run: str = ""
+    began: int = 0
+    resumes: int = 0
+    since: int = 0
+
+
+class _StoredRules(msgspec.Struct):
+    """The JSON of a `Retention`."""
+
+    latest: int | None
+    best: int
+    metric: str
+    maximize: bool
+    every: int | None
+
+
+class _StoredManager(msgspec.Struct):
+    """The JSON of a manager's own comment."""
+
+    name: str
+    held: set[str]
+    preserved: set[str]
+    last_preserved: _FiniteFloat
+    rules: Any = None  # Checked apart, since malformed rules must not void the other fields.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,15 +99,11 @@ class Record:
     def from_json(cls, text: str) -> Record | None:
         """The inverse of `to_json`; None, with a warning, for any other text."""
         try:
-            fields = {**_ADDED_FIELDS, **json.loads(text)}
-            if not all(type(fields[name]) in kinds for name, kinds in _JSON_TYPES.items()):
-                raise TypeError("a field has the wrong type")
-            metrics = {name: float(value) for name, value in fields["metrics"].items()}
-            checked = {name: fields[name] for name in _JSON_TYPES}
-            return cls(time=_finite(fields["time"]), metrics=metrics, **checked)
-        except _ODD_JSON:
+            stored = msgspec.convert(json.loads(text), _StoredRecord)
+        except _MALFORMED_JSON:
             _warn_of(text)
             return None
+        return cls(**msgspec.structs.asdict(stored))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,16 +137,12 @@ class Notes:
                 records[record.name] = record
             elif text.startswith(_STANDING):
                 try:
-                    fields = json.loads(text[len(_STANDING) :])
-                    sets = {kind: set(map(str, fields[kind])) for kind in ("held", "preserved")}
-                    floor = _finite(fields["last_preserved"])
-                    managers[str(fields["name"])] = {
-                        **sets,
-                        "last_preserved": floor,
-                        "rules": _rules(fields.get("rules")),
-                    }
-                except _ODD_JSON:
+                    stored = msgspec.convert(json.loads(text[len(_STANDING) :]), _StoredManager)
+                except _MALFORMED_JSON:
                     _warn_of(text)
+                    continue
+                stored.rules = _rules(stored.rules)
+                managers[stored.name] = msgspec.structs.asdict(stored)
         return cls(records, managers)
 
     def has(self, manager: str) -> bool:
@@ -161,34 +172,33 @@ class Notes:
     ) -> list[str]:
         """The comments, with one manager's replaced."""
         records = [record for name, record in self.records.items() if not is_own.fullmatch(name)]
-        standing: dict[str, Any] = {"held": [], "preserved": [], "last_preserved": last_preserved}
-        standing["rules"] = _rules(rules)
+        held, preserved = [], []
         for entry in own:
             records.append(entry.record)
-            standing["held"] += [entry.record.name] * (entry.held and entry.is_listed)
-            standing["preserved"] += [entry.record.name] * entry.preserved
-        managers = {**self._managers, manager: standing}
+            if entry.held and entry.is_listed:
+                held.append(entry.record.name)
+            if entry.preserved:
+                preserved.append(entry.record.name)
+        managers = dict(self._managers)
+        managers[manager] = {
+            "name": manager,
+            "held": held,
+            "preserved": preserved,
+            "last_preserved": last_preserved,
+            "rules": _rules(rules),
+        }
         return [
             *(_RECORD + record.to_json() for record in records),
-            *(
-                _STANDING + json.dumps({"name": n, **s}, default=sorted)
-                for n, s in managers.items()
-            ),
+            *(_STANDING + json.dumps(fields, default=sorted) for fields in managers.values()),
         ]
 
 
-def _rules(fields: Any) -> dict[str, Any] | None:
-    """The rules among `fields`, unless one is missing or is not a plain value of its type."""
-    if not isinstance(fields, Mapping):
+def _rules(fields: object) -> dict[str, Any] | None:
+    """The retention rules among `fields`, or None if any is missing or has the wrong type."""
+    try:
+        return msgspec.structs.asdict(msgspec.convert(fields, _StoredRules))
+    except _MALFORMED_JSON:
         return None
-    rules = {name: fields.get(name, ...) for name in _RULE_TYPES}
-    return rules if all(type(rules[name]) in _RULE_TYPES[name] for name in rules) else None
-
-
-def _finite(number: Any) -> float:
-    if not math.isfinite(number):
-        raise ValueError("the time is not finite")
-    return float(number)
 
 
 def _warn_of(text: str) -> None:

@@ -5,9 +5,10 @@ It imports no TensorFlow: whoever passes a `tf.data` input has done so.
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from typing import Any
+
+import msgspec
 
 from checkpoint_io.fit.progress import Input
 from sharding_policies import log
@@ -35,7 +36,7 @@ def described(
         size, examples, in_order = _batching(dataset)
     numbers = (size, examples, found.batches, found.steps_per_epoch)
     size, examples, batches, steps = (None if n is None else int(n) for n in numbers)
-    return dataclasses.replace(
+    return msgspec.structs.replace(
         found,
         batch_size=size,
         examples=examples,

@@ -9,6 +9,8 @@ import pathlib
 import re
 from typing import NamedTuple
 
+import msgspec
+
 from checkpoint_io.bundle import state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.storage import Location, scheme_of
@@ -69,12 +71,11 @@ class Mount:
 
     def _noted(self) -> _Sighting | None:
         """A note that is missing, garbled or about another mirror says nothing."""
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            folder, point, has_held = _Sighting(
-                *json.loads(self._local.storage.read_whole(self._note))
-            )
-            if folder == os.path.normpath(self._mirror.path):
-                return _Sighting(folder, str(point), bool(has_held))
+        with contextlib.suppress(FileNotFoundError, ValueError, msgspec.ValidationError):
+            stored = json.loads(self._local.storage.read_whole(self._note))
+            seen = msgspec.convert(stored, _Sighting)
+            if seen.folder == os.path.normpath(self._mirror.path):
+                return seen
         return None
 
 

@@ -9,6 +9,7 @@ import random
 import tracemalloc
 import zipfile
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -228,7 +229,7 @@ def test_an_odd_record_is_ignored_with_a_warning(field, warnings_logged):
     assert len(warnings_logged()) == 1
 
 
-PROGRESS = dataclasses.asdict(Progress(3, 1, 2, 26, [[4, 3]], logs={"loss": 0.5}))
+PROGRESS = msgspec.to_builtins(Progress(3, 1, 2, 26, [[4, 3]], logs={"loss": 0.5}))
 TRAINING = {"version": 1, "progress": PROGRESS, "callbacks": {"E": {"wait": 1, "best": 0.5}}}
 
 
@@ -256,8 +257,13 @@ def test_a_mutated_training_state(prefix):
     ("change", "cause"),
     [
         ({"progress": PROGRESS | {"history": [[4, 10**15]]}}, "more steps than the run"),
-        ({"progress": PROGRESS | {"epoch": "3"}}, "epoch is not a count"),
-        ({"callbacks": {"E": {"wait": "x"}}}, "wait is not a number"),
+        (
+            {"progress": PROGRESS | {"epoch": "3"}},
+            r"Expected `int`, got `str` - at `\$.progress.epoch`",
+        ),
+        ({"callbacks": {"E": {"wait": "x"}}}, r"got `str` - at `\$.callbacks"),
+        ({"callbacks": {"E": {"wait": [1]}}}, "wait is not a number"),
+        ({"version": 3, "progress": None}, "A later release wrote"),
     ],
 )
 def test_an_odd_training_state_names_the_cause(change, cause, prefix):
