@@ -89,7 +89,7 @@ def share_of_check(root, optimizer):
     model, watch = keras.Sequential([keras.Input((2048,)), *layers]), DivergenceCheck()
     model.compile(optimizer, "mse")
     model.optimizer.build(model.trainable_variables)
-    watch.learn(model)
+    watch.set_baseline(model)
     checkpoint, ratios = cio.Checkpoint(model=model), []
     for _ in range(5):
         start = time.perf_counter()

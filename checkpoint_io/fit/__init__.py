@@ -1,1 +1,1 @@
-"""The Keras callback."""
+"""The Keras callback, which saves during `fit` and resumes it."""

@@ -1,4 +1,4 @@
-"""The Keras callback."""
+"""`ShardedCheckpoint`, the public Keras callback."""
 
 from __future__ import annotations
 
@@ -8,32 +8,32 @@ from typing import Any, Literal
 
 from checkpoint_io.api.frameworks import objects_for
 from checkpoint_io.fit.config import Config, Schedule
-from checkpoint_io.fit.private.callbacks import BothKerases
+from checkpoint_io.fit.private.callbacks import CompatibleCallback
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.session import Session
+from checkpoint_io.fit.types import Logs, Model
 from checkpoint_io.keras.private.layers import is_keras3_layer
 from checkpoint_io.keras.private.variables import require_supported_backend
-from checkpoint_io.keras.types import Layer
-from checkpoint_io.options import copy_options
+from checkpoint_io.options import AnyOptions, AnyPolicy, copy_options
 from checkpoint_io.storage import PathLike
 
 
-class ShardedCheckpoint(BothKerases):
-    """Saves sharded checkpoints during `fit`, and resumes at the very step when it is run again.
+class ShardedCheckpoint(CompatibleCallback):
+    """Saves sharded checkpoints during `fit`, and resumes at the exact step when run again.
 
-    On SIGTERM it saves after the step under way, stops `fit`, and passes the signal on.
+    On SIGTERM it saves after the current step, stops `fit`, and passes the signal on.
 
     Args:
         directory: The folder of the checkpoints, which are named by their step.
         policy: The sharding policy.
         save_freq: "epoch", a number of steps, or a time such as "10min" or a `timedelta`. The last
-            epoch, and one that improves `monitor`, end with a save as well.
+            epoch, and any that improves `monitor`, end with a save as well.
         monitor: A metric whose best checkpoint is kept too. With `save_best_only`, "val_loss".
-        mode: Whether its "min" or "max" is best; "auto" asks the metric.
+        mode: Whether the "min" or "max" of `monitor` is best. "auto" infers it from the metric.
         save_best_only: Keep only checkpoints that improved `monitor`, and the one to resume from.
         max_to_keep: How many of the latest, or of the best, to keep. None keeps all.
         verbose: With 1, prints a line at each save and resume.
-        options: `CheckpointOptions`, for all but `enable_async`.
+        options: The `CheckpointOptions` of saves and restores. Their `enable_async` is ignored.
         enable_async: Whether saves run in the background.
         resume: With False, training starts afresh and new checkpoints replace the old.
         replay_input: Whether a resume draws and discards the batches that are done. Turn it off
@@ -45,13 +45,20 @@ class ShardedCheckpoint(BothKerases):
             of `fit` waits for it, and a resume takes the newest from either place.
 
     Attributes:
-        manager: The `CheckpointManager` of the last `fit`.
+        manager: The `CheckpointManager` of the last `fit`, or None before the first.
+
+    Raises:
+        ValueError: An argument is out of range. From `fit`: the folder or the options need
+            TensorFlow's own saver, or the direction of `monitor` cannot be inferred.
+        TypeError: `policy` or `options` has the wrong type.
+        RuntimeError: From `fit`: the training loop or the version of Keras is not supported.
+        CheckpointError: From `fit`: a save, the resume or the copy to the mirror has failed.
     """
 
     def __init__(
         self,
         directory: PathLike,
-        policy: Any = None,
+        policy: AnyPolicy = None,
         save_freq: str | int | datetime.timedelta = "epoch",
         *,
         monitor: str | None = None,
@@ -59,7 +66,7 @@ class ShardedCheckpoint(BothKerases):
         save_best_only: bool = False,
         max_to_keep: int | None = 3,
         verbose: int = 0,
-        options: Any = None,
+        options: AnyOptions = None,
         enable_async: bool = True,
         resume: bool = True,
         replay_input: bool = True,
@@ -93,7 +100,7 @@ class ShardedCheckpoint(BothKerases):
         self._session: Session | None = None
         self.manager: Any = None
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         model, config = self.model, self._config
         loop = _loop_of(model)
         if reason := objects_for(model).why_stock_ops(config.directory, config.options):
@@ -106,11 +113,11 @@ class ShardedCheckpoint(BothKerases):
         self.manager = self._session.manager
         loop.callbacks.append(self._session)  # Keras is looping over this list, and so calls it.
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        """Being defined, this keeps Keras from running batch hooks on another thread."""
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        """Does nothing. Defining the hook keeps Keras from running batch hooks on a thread."""
 
 
-def _loop_of(model: Layer) -> FitLoop:
+def _loop_of(model: Model) -> FitLoop:
     """The `fit` under way. Only the framework in use is imported."""
     if not is_keras3_layer(model):
         from checkpoint_io.fit.private.loop_tf_keras import TfKerasLoop

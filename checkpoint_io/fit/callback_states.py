@@ -9,7 +9,9 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from checkpoint_io.fit.private.callbacks import FIELDS, written_by
+from checkpoint_io.arrays import Array
+from checkpoint_io.fit.private.callbacks import FIELDS, csv_contents
+from checkpoint_io.fit.types import Callback
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
 from checkpoint_io.keras.private.layers import inherits_from
 
@@ -19,7 +21,7 @@ _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple}
 _Encoded = tuple[Literal["scalar", "array", "list", "tuple", "dict"], str | list[Any]]
 
 
-def _built_in(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any, Sequence[str]]]:
+def _built_in(callbacks: Sequence[Callback]) -> Iterator[tuple[str, Callback, Sequence[str]]]:
     """Keras's callbacks that have state, each with a name that is the same in every run."""
     counts: collections.Counter[str] = collections.Counter()
     for callback in callbacks:
@@ -30,11 +32,11 @@ def _built_in(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any, Sequence[str
                 yield f"{name}:{counts[name]}", callback, fields
 
 
-def _empties_its_file(callback: Any) -> bool:
+def _empties_its_file(callback: Callback) -> bool:
     return inherits_from(callback, "CSVLogger") and not callback.append
 
 
-def built_in(callbacks: Sequence[Any], values: dict[str, Any]) -> dict[str, Any]:
+def built_in(callbacks: Sequence[Callback], values: dict[str, Array]) -> dict[str, Any]:
     """The state of Keras's callbacks, by name."""
     states = {}
     for name, callback, fields in _built_in(callbacks):
@@ -42,19 +44,19 @@ def built_in(callbacks: Sequence[Any], values: dict[str, Any]) -> dict[str, Any]
         states[name] = {field: np.asarray(getattr(callback, field)).tolist() for field in present}
         for number, weight in enumerate(getattr(callback, "best_weights", None) or ()):
             values[f"{TRAINING_STATE}/{name}/best_weights/{number}"] = np.asarray(weight)
-        if _empties_its_file(callback) and (rows := written_by(callback)) is not None:
+        if _empties_its_file(callback) and (rows := csv_contents(callback)) is not None:
             values[f"{TRAINING_STATE}/{name}/rows"] = np.array(rows, object)
     return states
 
 
 def restore_built_in(
-    callbacks: Sequence[Any], states: Mapping[str, Any], values: dict[str, Any]
+    callbacks: Sequence[Callback], states: Mapping[str, Any], values: dict[str, Array]
 ) -> None:
-    """The inverse of `built_in`. It takes the arrays that it uses out of `values`."""
+    """The inverse of `built_in`. The arrays that it uses are removed from `values`."""
     for name, callback, fields in _built_in(callbacks):
         for field in states.get(name, {}).keys() & set(fields):
             setattr(callback, field, states[name][field])
-        weights: list[Any] = []
+        weights: list[Array] = []
         while (key := f"{TRAINING_STATE}/{name}/best_weights/{len(weights)}") in values:
             weights.append(values.pop(key))
         if weights:
@@ -66,7 +68,7 @@ def restore_built_in(
             callback.append_header = False
 
 
-def _own(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def _own(callbacks: Sequence[Callback]) -> Iterator[tuple[str, Callback]]:
     counts: collections.Counter[str] = collections.Counter()
     for callback in callbacks:
         kind = type(callback).__name__
@@ -77,8 +79,8 @@ def _own(callbacks: Sequence[Any]) -> Iterator[tuple[str, Any]]:
             yield f"{kind}:{counts[kind]}", callback
 
 
-def own(callbacks: Sequence[Any], values: dict[str, Any]) -> dict[str, Any]:
-    """The state of the callbacks that have the two methods, by name."""
+def own(callbacks: Sequence[Callback], values: dict[str, Array]) -> dict[str, Any]:
+    """The state of the user's callbacks, which define `get_checkpoint_state`, by name."""
     return {
         name: _encode(callback.get_checkpoint_state(), name, values)
         for name, callback in _own(callbacks)
@@ -86,7 +88,7 @@ def own(callbacks: Sequence[Any], values: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore_own(
-    callbacks: Sequence[Any], states: Mapping[str, Any], values: Mapping[str, Any]
+    callbacks: Sequence[Callback], states: Mapping[str, Any], values: Mapping[str, Array]
 ) -> None:
     """The inverse of `own`."""
     for name, callback in _own(callbacks):
@@ -94,8 +96,8 @@ def restore_own(
             callback.set_checkpoint_state(decode(states[name], values))
 
 
-def _encode(state: Any, name: str, values: dict[str, Any]) -> Any:
-    """A scalar as it is, and anything else as a pair of its kind and its content."""
+def _encode(state: object, name: str, values: dict[str, Array]) -> object:
+    """Encodes a state for JSON: a scalar as it is, and the rest as [kind, content]."""
     if state is None or type(state) in (bool, int, float, str):
         return state
     if isinstance(state, Mapping):
@@ -118,7 +120,7 @@ def _encode(state: Any, name: str, values: dict[str, Any]) -> Any:
     return [kind, key]
 
 
-def decode(state: Any, values: Mapping[str, Any]) -> Any:
+def decode(state: object, values: Mapping[str, Array]) -> object:
     """What `get_checkpoint_state` returned, in new objects each time."""
     if not isinstance(state, list):
         return state

@@ -1,4 +1,4 @@
-"""The callback's settings."""
+"""The callback's settings: when it saves, and which way its metric improves."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import dataclasses
 import datetime
 import operator
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
+from checkpoint_io.fit.types import Metric, Model
 from checkpoint_io.keras.private.layers import direction_of
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.storage import PathLike
@@ -21,7 +21,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Every so many steps, every so many seconds, or with neither, every epoch."""
+    """When to save: every `steps` steps, every `seconds` seconds, or with neither, every epoch."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -75,8 +75,8 @@ class Config:
     options: CheckpointOptions
     mirror: PathLike | None
 
-    def say(self, message: str) -> None:
-        """Tells of a save or a resume."""
+    def report(self, message: str) -> None:
+        """Prints or logs a line about a save or a resume."""
         if self.verbose:
             print(f"\n{printable(message)}", flush=True)
         else:
@@ -88,8 +88,8 @@ _RISING = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "fmeasure"
 _FALLING = ("loss", "error", "mae", "mse", "crossentropy")
 
 
-def maximizes(monitor: str, mode: str, model: Any) -> bool:
-    """Whether a larger value is better. "auto" asks the metric, and then goes by its name."""
+def maximizes(monitor: str, mode: str, model: Model) -> bool:
+    """Whether more of `monitor` is better. "auto" uses the metric's direction, or its name."""
     if mode != "auto":
         return mode == "max"
     name = monitor.removeprefix("val_")
@@ -104,7 +104,7 @@ def maximizes(monitor: str, mode: str, model: Any) -> bool:
     return rising
 
 
-def _flatten(metrics: Any) -> Iterator[Any]:
+def _flatten(metrics: Iterable[Metric]) -> Iterator[Metric]:
     for metric in metrics:
         yield metric
         yield from _flatten(getattr(metric, "metrics", ()))

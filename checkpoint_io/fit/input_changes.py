@@ -1,4 +1,4 @@
-"""Carries a position over to an input that is cut up differently. It never passes over data."""
+"""Converts a position to an input that is batched differently, without skipping any data."""
 
 from __future__ import annotations
 
@@ -17,34 +17,35 @@ _WORDS = {
 
 
 def differences(old: Input | None, new: Input) -> str:
-    """In words, and empty if there are none that can be seen."""
+    """Describes how two inputs differ. Empty if no difference can be seen."""
     pairs = ((word, getattr(old or new, name), getattr(new, name)) for name, word in _WORDS.items())
     return ", ".join(f"{word} went from {a} to {b}" for word, a, b in pairs if a != b)
 
 
-def carry_over(at: Progress, old: Input, new: Input) -> None:
-    """Counts `at` anew, in the batches of an input that differs."""
+def carry_over(progress: Progress, old: Input, new: Input) -> None:
+    """Recounts `progress` in the batches of the `new` input."""
     change = f"The input has changed ({differences(old, new)})"
     if old.steps_per_epoch or new.steps_per_epoch:
-        log.warning("%s, so it starts over, and so does epoch %d.", change, at.epoch + 1)
-        at.forget_input()
+        log.warning("%s, so it starts over, and so does epoch %d.", change, progress.epoch + 1)
+        progress.forget_input()
         return
-    calls = _calls_done(at, old, new, change) if at.calls else 0
-    epochs = sum(repeats for _, repeats in at.history)
-    at.calls, at.batches, at.recounted = calls, calls * new.steps_per_call, True
+    calls = _calls_done(progress, old, new, change) if progress.calls else 0
+    epochs = sum(repeats for _, repeats in progress.history)
+    progress.calls, progress.batches = calls, calls * new.steps_per_call
+    progress.recounted = True
     # The finished epochs still count, since each has moved a seeded shuffle on.
-    at.history = [[-(-new.batches // new.steps_per_call), epochs]] if new.batches else []
-    at.drawn = (new.batches or 0) * epochs + at.batches
+    progress.history = [[-(-new.batches // new.steps_per_call), epochs]] if new.batches else []
+    progress.drawn = (new.batches or 0) * epochs + progress.batches
 
 
-def _calls_done(at: Progress, old: Input, new: Input, change: str) -> int:
+def _calls_done(progress: Progress, old: Input, new: Input, change: str) -> int:
     if msgspec.structs.replace(old, steps_per_call=new.steps_per_call) == new:
-        done, per_call, unit = at.batches, new.steps_per_call, "batches"
+        done, per_call, unit = progress.batches, new.steps_per_call, "batches"
     elif _has_same_examples(old, new) and old.batch_size and new.batch_size:
-        done, unit = min(at.batches * old.batch_size, old.examples or 1 << 63), "examples"
+        done, unit = min(progress.batches * old.batch_size, old.examples or 1 << 63), "examples"
         per_call = new.batch_size * new.steps_per_call
     else:
-        log.warning("%s, so epoch %d begins again.", change, at.epoch + 1)
+        log.warning("%s, so epoch %d begins again.", change, progress.epoch + 1)
         return 0
     if again := done % per_call:
         log.warning("%s, so %d %s are trained on again.", change, again, unit)
@@ -52,7 +53,7 @@ def _calls_done(at: Progress, old: Input, new: Input, change: str) -> int:
 
 
 def _has_same_examples(old: Input, new: Input) -> bool:
-    """Of an input of unknown length, that cannot be told."""
+    """Whether both inputs are known to give the same examples in the same order."""
     return (
         old.in_order and new.in_order and old.examples is not None and old.examples == new.examples
     )

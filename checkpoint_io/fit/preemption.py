@@ -11,7 +11,10 @@ from sharding_policies import log
 
 
 class SigtermGuard:
-    """Notes SIGTERM while `is_training` holds for the interrupted frame, and passes it on later."""
+    """Defers a SIGTERM until `release`, if `is_training` holds for the interrupted frame.
+
+    The handler runs on the main thread, and only ever sets `received`, so there is no lock.
+    """
 
     def __init__(self, is_training: Callable[[FrameType | None], bool]) -> None:
         self.received = False
@@ -32,7 +35,7 @@ class SigtermGuard:
             signal.raise_signal(signal.SIGTERM)
 
     def release(self) -> None:
-        """Puts the earlier handler back, and gives it the signal if one came."""
+        """Reinstalls the earlier handler, and passes a deferred signal on to it."""
         if not self._installed:
             return
         self._installed = False

@@ -27,14 +27,19 @@ from checkpoint_io.fit.training_state import (
     take_snapshot,
     values_to_save,
 )
+from checkpoint_io.fit.types import Logs
 from checkpoint_io.keras.private.variables import sync_jax_state
 from checkpoint_io.manager.retention import retention_of
 from checkpoint_io.runtime import background
 from sharding_policies import log
 
 
-class Session(callbacks.BothKerases):
-    """It joins the end of the list of callbacks, so it sees the others' state after each event."""
+class Session(callbacks.CompatibleCallback):
+    """The callback for one `fit`. It is last in the list, so it saves the others' latest state.
+
+    All hooks run on the training thread. At most one save is in the background, since each save
+    first waits for the last. `_cleanup` undoes every patch of Keras and the signal handler.
+    """
 
     def __init__(self, config: Config, loop: FitLoop, params: Mapping[str, Any]) -> None:
         super().__init__()
@@ -43,7 +48,7 @@ class Session(callbacks.BothKerases):
         self._config = config
         self._loop = loop
         # Not `self.model`, which on JAX moves the whole state into the variables at each access.
-        self._trained = loop.model
+        self._keras_model = loop.model
         self._objects = objects = objects_for(loop.model)
         self._stepwise = loop.is_stepwise()
         if not self._stepwise and not config.schedule.each_epoch:
@@ -72,83 +77,88 @@ class Session(callbacks.BothKerases):
         self._last_weights: Snapshot = {}  # As training left them.
         self._before_callbacks: Snapshot = {}
         self._preempted = False
-        self._owed = False  # A save fell due at the last step of the epoch.
-        self._ending = contextlib.ExitStack()
+        self._is_save_pending = False  # A save was due at the last step of the epoch.
+        self._cleanup = contextlib.ExitStack()
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs = None) -> None:
         loop, config = self._loop, self._config
         if config.save_iterator:
             loop.expose_position()
         self._start = Start(config, loop, self._manager, self._checkpoint, self.params["epochs"])
-        self._progress, self._run = self._start.progress, self._start.run
-        loop.follow(self._progress)
+        self._progress, self._earlier = self._start.progress, self._start.earlier
+        loop.track(self._progress)
         self._saved_step, self._saved_time = self._progress.step, time.monotonic()
         self._guard = SigtermGuard(loop.is_running)
-        self._ending.callback(self._guard.release)
-        self._swaps = callbacks.LateFinalizing(loop.callbacks, self._ending)
+        self._cleanup.callback(self._guard.release)
+        self._ema_finalizer = callbacks.DeferredEmaFinalizer(loop.callbacks, self._cleanup)
         if callbacks.restores_weights_at_epoch_end(loop.callbacks):
-            self._ending.enter_context(loop.before_epoch_end(self._note_training_weights))
-        if self._start.is_idle:
+            self._cleanup.enter_context(loop.before_epoch_end(self._snapshot_before_callbacks))
+        if self._start.trains_nothing:
             self._last_weights = self._snapshot()
             if self._start.has_returned_weights:
-                self._ending.enter_context(loop.no_averaging())
+                self._cleanup.enter_context(loop.no_averaging())
             elif not self._progress.stopped:
-                self._swaps.finalize_swapped()
+                self._ema_finalizer.finalize_swapped()
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._loop.release()
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._loop.end_seek()
         self._progress.epoch = epoch
         self._start.undo_epoch_begin()
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        at = self._progress
-        self._run.watch.learn(self._loop)
-        steps = self._loop.steps_in(batch, at) if self._stepwise else 0
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        progress = self._progress
+        self._earlier.divergence.set_baseline(self._loop)
+        steps = self._loop.steps_in(batch, progress) if self._stepwise else 0
         if not steps:
             return
-        at.calls, at.batches, at.step = at.calls + 1, at.batches + steps, at.step + steps
-        at.drawn += steps
+        progress.calls += 1
+        progress.batches += steps
+        progress.step += steps
+        progress.drawn += steps
         since = time.monotonic() - self._saved_time
-        due, signalled = self._agree(self._config.schedule.is_due(at.step, self._saved_step, since))
+        due = self._config.schedule.is_due(progress.step, self._saved_step, since)
+        due, signalled = self._on_any_worker(due)
         # The end of the epoch follows at once, and that checkpoint can carry its metrics.
-        self._owed = due and (
-            self._trained.stop_training or at.batches >= (self.params.get("steps") or math.inf)
+        self._is_save_pending = due and (
+            self._keras_model.stop_training
+            or progress.batches >= (self.params.get("steps") or math.inf)
         )
-        if signalled or (due and not self._owed):
-            at.logs = _numbers(logs)
+        if signalled or (due and not self._is_save_pending):
+            progress.logs = _numbers(logs)
             self._save({})
         if signalled:
             self._stop()
-            self._ending.enter_context(self._loop.no_validation())
+            self._cleanup.enter_context(self._loop.no_validation())
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         before, self._before_callbacks = self._before_callbacks, {}
         if self._preempted:
-            self._swaps.catch_up()
+            self._ema_finalizer.run_deferred()
             return
-        self._run.watch.learn(self._loop)
-        at = self._progress
+        self._earlier.divergence.set_baseline(self._loop)
+        progress = self._progress
         if not self._stepwise:
-            at.step += self.params["steps"]
-        at.end_epoch()
-        at.logs, at.stopped = {}, bool(self._trained.stop_training)
+            progress.step += self.params["steps"]
+        progress.end_epoch()
+        progress.logs, progress.stopped = {}, bool(self._keras_model.stop_training)
         metrics, improved = self._score(_numbers(logs))
-        _, signalled = self._agree(False)
-        ends = at.stopped or at.epoch >= self.params["epochs"]
+        _, signalled = self._on_any_worker(False)
+        ends = progress.stopped or progress.epoch >= self.params["epochs"]
         if ends:
-            self._last_weights = before if before and at.stopped else self._snapshot()
-        if before and at.stopped:
+            self._last_weights = before if before and progress.stopped else self._snapshot()
+        if before and progress.stopped:
             improved, metrics = False, {}  # They were measured on weights that have been replaced.
-        if self._config.schedule.each_epoch or self._owed or improved or ends or signalled:
+        due = self._config.schedule.each_epoch or self._is_save_pending
+        if due or improved or ends or signalled:
             self._save(metrics if improved or not self._config.save_best_only else {})
-        self._swaps.catch_up()
-        self._owed = False
+        self._ema_finalizer.run_deferred()
+        self._is_save_pending = False
         if signalled:
             self._stop()
 
-    def on_train_end(self, logs: Any = None) -> None:
-        with self._ending:
-            self._loop.release()
+    def on_train_end(self, logs: Logs = None) -> None:
+        with self._cleanup:
+            self._loop.end_seek()
             self._wait_for_save()
             last, self._last_weights = self._last_weights, {}
             if not self._preempted:
@@ -159,27 +169,27 @@ class Session(callbacks.BothKerases):
                     self._manager.sync(state.teams(self._config.options.cluster_timeout))
 
     def _finish(self, last: Snapshot) -> None:
-        """Ends a `fit` that has run its course. `last` has the weights as training left them."""
+        """Ends a `fit` that was not preempted. `last` has the weights as training left them."""
         replaced = changed_values(last, self._loop)
         if self._start.has_returned_weights:
-            put_back(replaced, self._trained)
+            put_back(replaced, self._keras_model)
         elif replaced and self._manager.records[-1].finite:
             self._save_returned_weights(replaced)
         self._start.finish()
 
     def _wait_for_save(self) -> None:
-        """Only for the folder's. The mirror may lag until `fit` ends."""
+        """Waits for the background save, but not for the mirror, which may lag until `fit` ends."""
         with self._objects.errors():
             background.wait(raise_all=True)
 
     def _snapshot(self) -> Snapshot:
-        """The weights, for telling what the end of `fit` does to them."""
-        if self._stepwise or callbacks.may_replace_weights(self._trained, self._loop.callbacks):
-            self._ending.enter_context(self._loop.keeping_values())
+        """Captures the weights, to find out later whether the end of `fit` has replaced them."""
+        if self._stepwise or callbacks.may_replace_weights(self._keras_model, self._loop.callbacks):
+            self._cleanup.enter_context(self._loop.keeping_values())
             return take_snapshot(self._loop)
         return {}  # Parameter servers would have to send them all.
 
-    def _note_training_weights(self) -> None:
+    def _snapshot_before_callbacks(self) -> None:
         self._before_callbacks = self._snapshot()
 
     def _save_returned_weights(self, replaced: Snapshot) -> None:
@@ -188,19 +198,19 @@ class Session(callbacks.BothKerases):
         best = rules.ranked(self._manager.records)[: rules.best]
         # A checkpoint that is kept for its score keeps the weights that scored.
         is_taken = self._manager.catalog.name_for(step) in {record.name for record in best}
-        self._save({}, replaced, step + is_taken)
+        self._save({}, replaced, step + 1 if is_taken else step)
 
     def abandon(self) -> None:
         """Cleans up after a `fit` that ended in an exception."""
-        self._ending.close()
+        self._cleanup.close()
 
-    def _agree(self, due: bool) -> tuple[bool, bool]:
-        """Whether a save is due and whether SIGTERM came, on any worker. Clocks differ."""
+    def _on_any_worker(self, due: bool) -> tuple[bool, bool]:
+        """Whether any worker has a save due, and whether any has received SIGTERM."""
         flags = self._loop.on_any_worker([due, self._guard.received])
         return flags[0], flags[1]
 
     def _score(self, logs: Mapping[str, float]) -> tuple[dict[str, float], bool]:
-        """The monitored metric, if it is there, and whether it is the best so far."""
+        """The monitored metric, if `logs` has it, and whether it is the best so far."""
         name = self._config.monitor
         if name is None:
             return {}, False
@@ -211,7 +221,7 @@ class Session(callbacks.BothKerases):
             )
             return {}, False
         self._wait_for_save()
-        maximize = maximizes(name, self._config.mode, self._trained)
+        maximize = maximizes(name, self._config.mode, self._keras_model)
         self._manager.rank_by(name, maximize)
         sign, best = -1 if maximize else 1, self._manager.best
         improved = sign * logs[name] < (sign * best.metrics[name] if best else math.inf)
@@ -225,22 +235,22 @@ class Session(callbacks.BothKerases):
     ) -> None:
         step, options = self._progress.step, copy.copy(self._config.options)
         self._wait_for_save()
-        sync_jax_state(self._trained)
+        sync_jax_state(self._keras_model)
         self._counter.assign_add(1)
         if replaced is None and self._last_weights:
             replaced = changed_values(self._last_weights, self._loop)
         if replaced:
             options.enable_async = False  # It would copy them first, and `fit` is about to wait.
         extra = values_to_save(
-            self._progress, self._loop, self._run.fits, self._position(), replaced or {}
+            self._progress, self._loop, self._earlier.fits, self._position(), replaced or {}
         )
-        is_finite = self._run.watch.check(self._loop)
+        is_finite = self._earlier.divergence.check(self._loop)
         with self._objects.errors():
             state = self._objects.State(self._checkpoint, extra)
             path = self._manager.save(state, options, number or step, step, metrics, is_finite)
         self._saved_step, self._saved_time = step, time.monotonic()
         scores = "".join(f" ({name} {value:.5g})" for name, value in metrics.items())
-        self._config.say(f"Step {step}: saving to {path}{scores}.")
+        self._config.report(f"Step {step}: saving to {path}{scores}.")
 
     def _position(self) -> bytes | None:
         try:
@@ -253,9 +263,9 @@ class Session(callbacks.BothKerases):
     def _stop(self) -> None:
         self._wait_for_save()
         log.warning("SIGTERM: saved step %d, and stopping.", self._progress.step)
-        self._preempted = self._trained.stop_training = True
+        self._preempted = self._keras_model.stop_training = True
 
 
-def _numbers(logs: Mapping[str, Any] | None) -> dict[str, float]:
+def _numbers(logs: Logs) -> dict[str, float]:
     values = {name: np.asarray(value) for name, value in (logs or {}).items()}
     return {name: float(v) for name, v in values.items() if not v.shape and v.dtype.kind in "fiub"}

@@ -1,22 +1,25 @@
-"""The state beside the model that a resume needs."""
+"""The state beside the model that a resume needs, and snapshots of the weights."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from checkpoint_io.api.frameworks import objects_for
+from checkpoint_io.arrays import Array
 from checkpoint_io.errors import CheckpointError, MismatchError
 from checkpoint_io.fit import callback_states
 from checkpoint_io.fit.private.callbacks import optimizer_variables, weights_in_order
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.progress import Count, Fit, Input, Number, Progress
+from checkpoint_io.fit.types import Callback, Model
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
+from checkpoint_io.keras.types import Variable
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.filling import fill_new
 from checkpoint_io.restore.job import restore
@@ -27,6 +30,9 @@ from sharding_policies import log
 _VERSION = 2
 _POSITION = f"{TRAINING_STATE}/iterator"
 _REPLACED = f"{TRAINING_STATE}/replaced/"
+
+# The values that the end of `fit` may replace. They share buffers, so only changes cost memory.
+Snapshot = dict[str, Array]
 
 
 class _Versioned(msgspec.Struct):
@@ -75,7 +81,7 @@ class _StoredState(_Versioned, kw_only=True):
         return stored
 
 
-def _metric_variables(model: Any) -> dict[str, Any]:
+def _metric_variables(model: Model) -> dict[str, Variable]:
     return {
         f"{TRAINING_STATE}/metrics/{number}/{position}": variable
         for number, metric in enumerate(model.metrics)
@@ -83,7 +89,7 @@ def _metric_variables(model: Any) -> dict[str, Any]:
     }
 
 
-def replaceable(model: Any) -> dict[str, Any]:
+def _replaceable(model: Model) -> dict[str, Variable]:
     """The variables that the end of `fit` may overwrite, by the key for their earlier values."""
     groups = {"weights": weights_in_order(model), "optimizer": optimizer_variables(model)}
     return {
@@ -93,12 +99,9 @@ def replaceable(model: Any) -> dict[str, Any]:
     }
 
 
-Snapshot = dict[str, Any]
-
-
 def take_snapshot(loop: FitLoop) -> Snapshot:
-    """The present values."""
-    variables = replaceable(loop.model)
+    """The current values of the variables that the end of `fit` may overwrite."""
+    variables = _replaceable(loop.model)
     return dict(zip(variables, loop.read(list(variables.values())), strict=True))
 
 
@@ -112,9 +115,9 @@ def changed_values(earlier: Snapshot, loop: FitLoop) -> Snapshot:
     }
 
 
-def put_back(earlier: Snapshot, model: Any) -> None:
+def put_back(earlier: Snapshot, model: Model) -> None:
     """Assigns the values of a snapshot."""
-    variables = replaceable(model)
+    variables = _replaceable(model)
     for key, value in earlier.items():
         variables[key].assign(value)
 
@@ -124,10 +127,10 @@ def values_to_save(
     loop: FitLoop,
     fits: Sequence[Fit],
     position: bytes | None,
-    replaced: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The progress, running metrics and callbacks' state, and the given parts of a resume."""
-    values: dict[str, Any] = dict(replaced)
+    replaced: Snapshot,
+) -> dict[str, Array]:
+    """The training state by key: progress, metrics, callbacks, position and replaced values."""
+    values: dict[str, Array] = dict(replaced)
     metrics = _metric_variables(loop.model) if progress.calls else {}
     stored = _StoredState(
         _VERSION,
@@ -146,7 +149,7 @@ def values_to_save(
 
 
 class SavedState:
-    """What `values_to_save` saved, read back."""
+    """A checkpoint's training state, read and validated. The inverse of `values_to_save`."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader, self._prefix = reader, reader.prefix
@@ -183,17 +186,17 @@ class SavedState:
                 f"The training state in {self._prefix} is invalid: {cause[:200]}."
             ) from error
 
-    def restore_built_in(self, callbacks: Sequence[Any]) -> None:
-        """Gives Keras's callbacks their state back. One that is new starts afresh."""
+    def restore_built_in(self, callbacks: Sequence[Callback]) -> None:
+        """Gives Keras's callbacks their state back. A new callback starts afresh."""
         callback_states.restore_built_in(callbacks, self._callbacks, self._values)
 
-    def restore_own(self, callbacks: Sequence[Any]) -> None:
-        """The same for the user's callbacks."""
+    def restore_own(self, callbacks: Sequence[Callback]) -> None:
+        """Gives the user's callbacks their state back."""
         callback_states.restore_own(callbacks, self._own, self._values)
 
-    def restore_training_weights(self, model: Any, in_place: bool) -> None:
+    def restore_training_weights(self, model: Model, in_place: bool) -> None:
         """Undoes what the end of `fit` did to the weights."""
-        variables = {k: v for k, v in replaceable(model).items() if k in self._replaced}
+        variables = {k: v for k, v in _replaceable(model).items() if k in self._replaced}
         stored = {
             k: t.shape for k, t in self._replaced.items() if k in variables or "/weights/" in k
         }
@@ -203,8 +206,8 @@ class SavedState:
             state = objects_for(model).State(None, variables)
             restore(state, self._reader, CheckpointOptions(in_place=in_place))
 
-    def restore_metrics(self, model: Any) -> bool:
-        """Puts the running metrics back, unless they are not those that were saved."""
+    def restore_metrics(self, model: Model) -> bool:
+        """Restores the running metrics. Returns False if they differ from the saved ones."""
         variables = _metric_variables(model)
         saved = {
             k: v.shape

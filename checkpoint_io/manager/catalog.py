@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from checkpoint_io.bundle import state_file
 from checkpoint_io.bundle.state_file import State
 from checkpoint_io.errors import explained
-from checkpoint_io.manager.records import Entry, Notes, Record
+from checkpoint_io.manager.records import Comments, Entry, Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.manager.survey import Survey, is_inside
 from checkpoint_io.runtime.tasks import shielded
@@ -24,34 +24,37 @@ being_copied: list[str] = []
 _catalogs: weakref.WeakSet[Catalog] = weakref.WeakSet()
 
 
-class Unfinished:
-    """The checkpoints that are ours to retire, although the state file may not list them."""
+class _Pending:
+    """The checkpoints that a catalog must list or delete, after a failure has prevented that.
+
+    A failed write of the state file may still have taken effect. Only the file shows which.
+    """
 
     def __init__(self) -> None:
         self._saves: dict[object, Entry] = {}
-        self._retired: dict[object, Sequence[Entry]] = {}  # By the save that the write was for.
+        self._retired: dict[object, Sequence[Entry]] = {}  # By the save that expired them.
 
     def __bool__(self) -> bool:
         return bool(self._saves)
 
     def expect(self, record: Record, held: bool = False, preserved: bool = False) -> None:
-        """Notes a save that is yet to be listed, or one that could not be deleted."""
+        """Remembers a save that is yet to be listed, or that could not be deleted."""
         self._saves[record.identity] = Entry(record, time.time(), held, preserved)
 
     def retiring(self, new: Record, expired: Sequence[Entry]) -> None:
-        """Notes what the write that lists `new` takes off the list."""
+        """Remembers which entries the write that lists `new` takes off the list."""
         self._retired[new.identity] = expired
 
-    def missed(self, own: Mapping[str, Entry], notes: Notes) -> dict[str, Entry]:
-        """Those that are in the folder, and of which the state file has no record."""
-        noted = {record.identity for record in notes.records.values()}
-        # If a write did not arrive, it is the user who has taken a checkpoint off the list.
-        retired = [e for new, expired in self._retired.items() if new in noted for e in expired]
+    def missed(self, own: Mapping[str, Entry], comments: Comments) -> dict[str, Entry]:
+        """The pending checkpoints that are in the folder, but have no record in the state file."""
+        recorded = {record.identity for record in comments.records.values()}
+        # If a write had no effect, then it was the user who took a checkpoint off the list.
+        retired = [e for new, expired in self._retired.items() if new in recorded for e in expired]
         missed = {}
         for entry in [*self._saves.values(), *retired]:
             found = own.get(entry.record.name)
             is_there = found and found.record.is_same_save(entry.record)
-            if found and is_there and found.record.identity not in noted:
+            if found and is_there and found.record.identity not in recorded:
                 missed[entry.record.name] = dataclasses.replace(
                     entry, record=found.record, preserved=entry.preserved or found.preserved
                 )
@@ -59,69 +62,73 @@ class Unfinished:
 
 
 class Catalog(Survey):
-    """A survey that is kept up to date, by any thread, and writes the state file."""
+    """A survey that also writes the state file and deletes expired checkpoints.
+
+    Any thread may call it. `_lock` guards all its state but `contents`, which needs no lock. A
+    checkpoint is deleted only once the state file has stopped listing it, and never during a copy.
+    """
 
     def __init__(self, files: Folders, folder: str, name: str) -> None:
         self._lock = threading.Lock()
-        self._unfinished = Unfinished()
+        self._pending = _Pending()
         super().__init__(files, folder, name)
         _catalogs.add(self)
 
-    def unlock(self) -> None:
-        """In a forked child, frees the lock that one of the parent's threads may have held."""
+    def reset_lock(self) -> None:
+        """In a forked child, replaces the lock that one of the parent's threads may have held."""
         self._lock = threading.Lock()
 
     @shielded
     def refresh(self, check_headers: bool = True) -> None:
-        """Looks at the folder as it is now."""
+        """Reads the folder again."""
         with self._lock:
             # A save that the state file has missed may have replaced one that it lists.
-            self._read(check_headers or bool(self._unfinished))
+            self._read(check_headers or bool(self._pending))
 
     @shielded
     def expect(self, record: Record, preserved: bool = False) -> None:
-        """Has a later write of the state file list this save, should an outage prevent its own."""
+        """Makes the next write of the state file list this save, should its own write fail."""
         with self._lock:
-            self._unfinished.expect(record, preserved=preserved)
+            self._pending.expect(record, preserved=preserved)
 
     @shielded
     def add(self, record: Record, retention: Retention, damaged: set[str], durable: bool) -> None:
         """Lists a committed checkpoint, and then deletes those that have expired."""
 
-        def enter() -> None:
+        def insert() -> None:
             self._warn_if_best_is_lost(record, retention)
             earlier = self._own.pop(record.name, None)
             preserved = earlier is not None and earlier.preserved
             self._own[record.name] = Entry(record, time.time(), preserved=preserved)
 
         self.expect(record)
-        self._revise(record, enter, retention, damaged, durable)
+        self._revise(record, insert, retention, damaged, durable)
 
     def _revise(
         self,
         new: Record,
-        enter: Callable[[], None],
+        insert: Callable[[], None],
         retention: Retention,
         damaged: set[str],
         durable: bool,
     ) -> None:
-        """Has `enter` put `new` in the list, whose last entry is the latest, and applies rules."""
-        doomed: list[Entry] = []
+        """Rewrites the state file: `insert` lists `new`, and then the retention rules apply."""
+        expired: list[Entry] = []
 
-        def go_back() -> None:
+        def roll_back() -> None:
             self._own, self._last_preserved, self._spared = dict(own), last_preserved, spared
 
         def new_state() -> bytes:
-            go_back()  # What an earlier try has changed counts only if it is in the file.
+            roll_back()  # An earlier attempt's changes count only if they are in the file.
             self._read(check_headers=False)
             self._spare_abandoned(retention)
-            self._list_missed(but=new.name)
-            enter()
+            self._list_missed(excluding=new.name)
+            insert()
             listed = [entry for entry in self._own.values() if entry.is_listed]
             after, self._last_preserved = retention.apply(
                 listed, self._last_preserved or 0, damaged | self._lacking_files(listed)
             )
-            doomed.clear()
+            expired.clear()
             self._spared = {}
             for before, entry in zip(listed, after, strict=True):
                 name = entry.record.name
@@ -133,10 +140,10 @@ class Catalog(Survey):
                     self._own[name] = dataclasses.replace(entry, stamp=before.stamp)
                     self._spared[name] = entry.record
                 else:
-                    doomed.append(before)
+                    expired.append(before)
                     if is_inside(name):
                         del self._own[name]
-            self._unfinished.retiring(new, list(doomed))
+            self._pending.retiring(new, list(expired))
             latest = [entry for entry in after if entry.is_listed][-1].record.name
             return state_file.encode(self._state_with(latest, retention))
 
@@ -146,17 +153,17 @@ class Catalog(Survey):
                 with explained("list a saved checkpoint in", self._state_path):
                     self._files.update(self._state_path, new_state, durable)
             except BaseException:
-                go_back()
+                roll_back()
                 raise
-            self._unfinished = Unfinished()
+            self._pending = _Pending()
             self._publish("", {}, "")
-        for record in self._delete(doomed):
+        for record in self._delete(expired):
             with self._lock:
-                self._unfinished.expect(record, held=True)
+                self._pending.expect(record, held=True)
 
-    def _list_missed(self, but: str) -> None:
-        missed = self._unfinished.missed(self._own, self._notes)
-        missed.pop(but, None)
+    def _list_missed(self, excluding: str) -> None:
+        missed = self._pending.missed(self._own, self._comments)
+        missed.pop(excluding, None)
         if missed:
             self._own.update(missed)
             for entry in self._oldest_first([e for e in self._own.values() if e.is_listed]):
@@ -170,35 +177,36 @@ class Catalog(Survey):
 
     def retire_spared(self, retention: Retention) -> None:
         """Deletes the expired checkpoints that stayed only while they were being copied."""
-        doomed: list[Entry] = []
+        expired: list[Entry] = []
 
         def new_state() -> bytes:
             self._read(check_headers=False)
-            latest, doomed[:] = self.view.candidates[0], []
-            for name, record in free.items():
+            latest = self.view.candidates[0]
+            expired.clear()
+            for name, record in copied.items():
                 entry = self._own.get(name)
                 is_same = entry and record.is_same_save(self._record(name, check=True))
                 if entry and is_same and entry.held and entry.is_listed and name != latest:
-                    doomed.append(entry)
+                    expired.append(entry)
                     del self._own[name]
-            return state_file.encode(self._state_with(latest, self.noted_rules() or retention))
+            return state_file.encode(self._state_with(latest, self.stored_rules() or retention))
 
         with self._lock:
-            free = {n: r for n, r in self._spared.items() if self._path(n) not in being_copied}
-            if free:
+            copied = {n: r for n, r in self._spared.items() if self._path(n) not in being_copied}
+            if copied:
                 self._read(check_headers=False)
-            if free and self.view.candidates and not self.view.trouble:
+            if copied and self.view.candidates and not self.view.trouble:
                 with explained("write", self._state_path):
                     self._files.update(self._state_path, new_state, True)
                 self._publish(self.view.candidates[0], {}, "")
-                for record in self._delete(doomed):
-                    self._unfinished.expect(record, held=True)
-            self._spared = {n: r for n, r in self._spared.items() if n not in free}
+                for record in self._delete(expired):
+                    self._pending.expect(record, held=True)
+            self._spared = {n: r for n, r in self._spared.items() if n not in copied}
 
-    def _delete(self, doomed: Sequence[Entry]) -> list[Record]:
-        """Returns those to try again."""
+    def _delete(self, expired: Sequence[Entry]) -> list[Record]:
+        """Deletes checkpoints, and returns the records of any that could not be deleted."""
         left = []
-        for entry in doomed:
+        for entry in expired:
             name = entry.record.name
             if not is_inside(name):
                 self._warn(f"Keeping the expired {name}, which is outside {self._folder}.")
@@ -214,8 +222,8 @@ class Catalog(Survey):
         return left
 
     def _spare_abandoned(self, retention: Retention) -> None:
-        """A restart with other arguments may be a slip, which must not cost a run its best."""
-        earlier = self.noted_rules()
+        """Preserves what earlier rules kept, since a restart with other rules may be a mistake."""
+        earlier = self.stored_rules()
         records = [entry.record for entry in self._own.values() if entry.is_listed]
         if earlier and (names := retention.abandons(earlier, records)):
             for name in names:
@@ -250,7 +258,7 @@ class Catalog(Survey):
     def _state_with(self, latest: str, retention: Retention) -> State:
         own = {name: e.stamp for name, e in self._own.items() if e.stamp is not None}
         floor = self._last_preserved or 0
-        comments = self._notes.rewritten(
+        comments = self._comments.rewritten(
             self._name, self._pattern, self._own.values(), floor, vars(retention)
         )
         return State(latest, {**self._others, **own}, floor, comments)
@@ -260,7 +268,7 @@ def _forget_other_threads() -> None:
     """A forked child has none of the threads that were copying, or holding a lock."""
     being_copied.clear()
     for catalog in _catalogs:
-        catalog.unlock()
+        catalog.reset_lock()
 
 
 if hasattr(os, "register_at_fork"):

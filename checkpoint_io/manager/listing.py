@@ -1,4 +1,4 @@
-"""Every checkpoint in a folder, with what its manager recorded. It changes nothing."""
+"""Lists every checkpoint in a folder with its manager's record, and changes nothing."""
 
 from __future__ import annotations
 
@@ -42,16 +42,16 @@ class Run:
     ranking: Retention
     checkpoints: Sequence[Listed]
     mirror_only: MirrorOnly
-    keeps_best: int | None  # How many of the best its rules keep, if they have deleted others.
+    keeps_best: int | None  # The run's `keep_best`, if its rules have deleted any checkpoint.
 
     def best_in_mirror(self, count: int) -> list[Record]:
-        """Those of its `count` best that only its mirror has."""
+        """The records among the run's `count` best that only the mirror has."""
         local = [each.record for each in self.checkpoints]
         return self.mirror_only.among_best(local, self.ranking, count)
 
 
 def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[Run]:
-    """The runs that share a folder. The one that saved last comes last."""
+    """The runs that share a folder, ending with the run that saved last."""
     background.wait()
     folder = locate(expand(path), storage_options)
     if Location(folder.storage, entries.index_path(folder.path)).exists():
@@ -85,10 +85,10 @@ def _run(folder: Location, name: str) -> Run:
         if Location(folder.storage, entries.index_path(places[entry.record.name].path)).exists()
     }
     records = [record for record in survey.view.records if record.name in own]
-    rules = survey.noted_rules()
+    rules = survey.stored_rules()
     kept = rules.reasons([e.record for e in own.values() if e.is_listed]) if rules else {}
-    note = MirrorOnly.read(folder, name, survey.contents)
-    known = note.with_local(records)
+    mirror_only = MirrorOnly.read(folder, name, survey.contents)
+    known = mirror_only.with_local(records)
     ranking = Retention.ranking_of(known)
     ranks = {r.name: rank for rank, r in enumerate(ranking.ranked(known))}
     latest = next((each for each in survey.view.candidates if each in own), None)
@@ -104,11 +104,11 @@ def _run(folder: Location, name: str) -> Run:
         for record in records
     ]
     has_deleted = any(record.order > len(known) for record in records)
-    return Run(name, ranking, listed, note, rules.best if rules and has_deleted else None)
+    return Run(name, ranking, listed, mirror_only, rules.best if rules and has_deleted else None)
 
 
 def _reasons(entry: Entry, rules: list[str]) -> list[str]:
-    """Where a manager noted no rules, as stock TensorFlow's does not, its list must do."""
+    """Why an entry is kept. Stock TensorFlow stores no `rules`, so its list is the reason."""
     if entry.preserved:
         return [*rules, "keep_checkpoint_every_n_hours"]
     if not entry.is_listed:

@@ -30,12 +30,15 @@ from sharding_policies import log
 
 
 class Manager:
-    """Keeps the checkpoints of one name in a folder, and perhaps a mirror of them.
+    """Keeps the checkpoints of one name in a folder, and optionally in a mirror.
 
-    `files` are the file operations for a folder that only a framework can reach.
+    It has no lock: `restore`, `sync` and each save first wait for the background save, and the
+    catalog and the mirror publish immutable views. In a cluster only the leader changes the
+    folder, and it sends its view to the other workers. `files` are the file operations for a
+    folder that only a framework can reach.
 
     Attributes:
-        is_leader: Whether this process writes to the folder. Each save and restore finds out anew.
+        is_leader: Whether this process writes to the folder. Each save and restore sets it.
     """
 
     def __init__(
@@ -60,9 +63,9 @@ class Manager:
         self.is_leader = mirror is None or not in_cluster
         self._files, self._folder = files, folder
         self._damaged: set[str] = set()
-        self._told: View | None = None  # The leader's view, on the other workers.
-        self._is_afresh = False  # Whether the next save is the first of a fresh start.
-        self._heeds_note = mirror is None  # Until it has been looked at once.
+        self._leader_view: View | None = None  # Set only on the other workers.
+        self._is_fresh_start = False  # Whether the next save is the first of a fresh start.
+        self._checks_mirror_only = mirror is None  # Only the first call of `best` does.
         self._mirror = None
         if mirror is not None:
             if not isinstance(files, Storage):
@@ -76,42 +79,43 @@ class Manager:
             )
 
     def prefix_for(self, number: int) -> str:
-        """Where the save with this number goes."""
-        return self._spell(self.catalog.name_for(number))
+        """The prefix for the save with this number."""
+        return self._format_prefix(self.catalog.name_for(number))
 
     def path(self, name: str) -> str:
-        """The prefix to read a checkpoint from, which is in the mirror if only that has it."""
-        return self._hand_out(self._view().elsewhere.get(name, name))
+        """The prefix to read a checkpoint from: the local copy, or else the mirror's."""
+        return self._prefix_for_caller(self._view().elsewhere.get(name, name))
 
-    def _hand_out(self, name: str) -> str:
-        """A prefix that the caller may restore without us."""
+    def _prefix_for_caller(self, name: str) -> str:
+        """Formats a prefix for a caller who may restore it without this manager."""
         if self._mirror:
             self._mirror.expect_restore()
-        return self._spell(name)
+        return self._format_prefix(name)
 
-    def _spell(self, name: str) -> str:
-        """A prefix, below the folder as the user wrote it if that leads there."""
+    def _format_prefix(self, name: str) -> str:
+        """The prefix of a checkpoint, with the folder as the user wrote it if that still works."""
         if self._mirror and self._mirror.name_of(name) is not None:
-            return self._mirror.spell(name)
+            return self._mirror.format_prefix(name)
         folder = as_given(self.directory, self._folder)
         return name if scheme_of(name) else os.path.join(folder, name)
 
-    def _unsound(self) -> set[str]:
+    def _all_damaged(self) -> set[str]:
         return self._damaged | (self._mirror.damaged() if self._mirror else set())
 
     def _view(self) -> View:
-        """All checkpoints, as last seen."""
-        if self._told is None and self._mirror:
-            return self._mirror.view(self._unsound(), self.retention)
-        return self._told or self.catalog.view
+        """All checkpoints, as last read."""
+        if self._leader_view is None and self._mirror:
+            return self._mirror.view(self._all_damaged(), self.retention)
+        return self._leader_view or self.catalog.view
 
-    def _sound_view(self, look: bool = True) -> View:
-        """Those that are not known to be damaged. It looks at a mirror that is still unknown."""
-        if look and self._told is None and self._mirror and self._mirror.is_unknown:
-            self._mirror.look()
-        view, damaged = self._view(), self._unsound()
+    def _intact_view(self, read_mirror: bool = True) -> View:
+        """The checkpoints not known to be damaged. `read_mirror` reads a mirror that is unknown."""
+        if read_mirror and self._leader_view is None and self._mirror and self._mirror.is_unknown:
+            self._mirror.refresh()
+        view, damaged = self._view(), self._all_damaged()
+        copies = (view.elsewhere.get(name, name) for name in view.listed)
         return View(
-            [p for name in view.listed if (p := view.elsewhere.get(name, name)) not in damaged],
+            [copy for copy in copies if copy not in damaged],
             [name for name in view.candidates if name not in damaged],
             [r for r in view.records if view.elsewhere.get(r.name, r.name) not in damaged],
             elsewhere=view.elsewhere,
@@ -120,48 +124,49 @@ class Manager:
     @property
     def checkpoints(self) -> list[str]:
         """The prefixes that the retention rules keep, oldest first."""
-        return [self._hand_out(name) for name in self._sound_view().listed]
+        return [self._prefix_for_caller(name) for name in self._intact_view().listed]
 
     @property
     def latest(self) -> str | None:
         """The prefix that a restore would try first."""
-        return next(map(self._hand_out, self._sound_view().candidates), None)
+        return next(map(self._prefix_for_caller, self._intact_view().candidates), None)
 
     @property
     def latest_record(self) -> Record | None:
-        """The record of that checkpoint."""
-        view = self._sound_view()
+        """The record of the `latest` checkpoint."""
+        view = self._intact_view()
         first = view.candidates[:1]
         return next((r for r in view.records if view.elsewhere.get(r.name, r.name) in first), None)
 
     @property
     def records(self) -> list[Record]:
-        """Those of the checkpoints that are not known to be damaged, oldest first."""
-        return list(self._sound_view().records)
+        """The records of the checkpoints that are not known to be damaged, oldest first."""
+        return list(self._intact_view().records)
 
     @property
     def best(self) -> Record | None:
         """The record with the best metric. The first call warns if a mirror has a better one."""
-        if self._heeds_note:
-            self._heeds_note, note = False, self.mirror_only()
-            if better := note.among_best(self.records, self.retention):
-                log.warning("%s", note.error_for(better, "Pass mirror= to count it."))
+        if self._checks_mirror_only:
+            self._checks_mirror_only = False
+            mirror_only = self.mirror_only()
+            if better := mirror_only.among_best(self.records, self.retention):
+                log.warning("%s", mirror_only.error_for(better, "Pass mirror= to count it."))
         return next(iter(self.retention.ranked(self.records)), None)
 
     def mirror_only(self) -> MirrorOnly:
-        """What the folder says that it lacks, for a reader that has not been given the mirror."""
+        """The checkpoints that the folder lacks, for a reader that was not given the mirror."""
         if not isinstance(self._files, Storage):
             return MirrorOnly()
         local = Location(self._files, self._folder)
         return MirrorOnly.read(local, self.name, self.catalog.contents)
 
     def rank_by(self, metric: str | None = None, maximize: bool | None = None) -> None:
-        """Sets the ranking. What is None follows the newest checkpoint that has a score."""
+        """Sets the ranking. An argument of None follows the newest checkpoint with a score."""
         try:
-            records = self._sound_view(look=metric is None or maximize is None).records
+            records = self._intact_view(read_mirror=metric is None or maximize is None).records
         except CheckpointError as error:  # A restore raises it, but a fresh start need not.
             log.info("Ranking by the local checkpoints alone: %s", error)
-            records = self._sound_view(look=False).records
+            records = self._intact_view(read_mirror=False).records
         scored = [r for r in records if r.metrics and metric in (None, r.metric)]
         last = scored[-1] if scored else self.retention
         self.retention = dataclasses.replace(
@@ -173,7 +178,9 @@ class Manager:
     def start_afresh(self) -> None:
         """Begins anew without a restore. The present checkpoints stop counting as the best."""
         self.catalog.forget_metrics()
-        self._told, self._is_afresh, self._heeds_note = None, True, False
+        self._leader_view = None
+        self._is_fresh_start = True
+        self._checks_mirror_only = False
         if self._mirror:
             self._mirror.start_afresh()
 
@@ -189,7 +196,7 @@ class Manager:
     ) -> str:
         """Saves, then deletes what has expired. Returns the prefix.
 
-        `is_finite` is asked on the thread that writes, before it does. Where the engine cannot
+        `is_finite` is called on the writing thread, before the write. Where the engine cannot
         run, `stock_write` has TensorFlow's own ops write the files at `prefix_for(number)`.
         """
         name, retention, now = self.catalog.name_for(number), self.retention, time.time()
@@ -207,18 +214,18 @@ class Manager:
 
             def finish() -> None:
                 self.catalog.refresh(check_headers=False)
-                placed = dataclasses.replace(self._placed(record), finite=is_finite())
+                ordered = dataclasses.replace(self._with_order(record), finite=is_finite())
                 try:
                     if job is not None:
-                        stored = dataclasses.replace(placed, name=os.path.basename(name))
+                        stored = dataclasses.replace(ordered, name=os.path.basename(name))
                         run_save(job, stored.to_json())
                 except BaseException:
                     if self.is_leader:
-                        self.catalog.expect(placed)  # It may have been committed all the same.
+                        self.catalog.expect(ordered)  # It may have been committed all the same.
                     raise
                 self._damaged.discard(name)
-                self._is_afresh = False
-                self._as_leader(teams(), lambda: self._list(placed, retention, options.durable))
+                self._is_fresh_start = False
+                self._as_leader(teams(), lambda: self._list(ordered, retention, options.durable))
                 run_write_callbacks(options, self.prefix_for(number))
 
             return finish
@@ -227,56 +234,58 @@ class Manager:
             background.save(prepare, prefix, options.enable_async)
         return prefix
 
-    def _placed(self, record: Record) -> Record:
-        """Puts a new save after all that the folder has, and all that it follows in the mirror."""
+    def _with_order(self, record: Record) -> Record:
+        """Orders a new save after the folder's saves, and the mirror's that it continues."""
         contents = self.catalog.contents
         last, known = contents.head, [entry.record for entry in contents.entries]
-        # A save by TensorFlow's own ops is in the folder already, and is no forerunner of itself.
+        # A save by TensorFlow's own ops is in the folder already, and must not follow itself.
         if last and last.name == record.name and not last.time:
             known.remove(last)
             last = known[-1] if known else None
-        record = (self._mirror.place if self._mirror else history.following)(record, last, known)
-        return dataclasses.replace(record, since=record.order) if self._is_afresh else record
+        with_order = self._mirror.with_order if self._mirror else history.with_order
+        record = with_order(record, last, known)
+        return dataclasses.replace(record, since=record.order) if self._is_fresh_start else record
 
     @shielded
     def _list(self, record: Record, retention: Retention, durable: bool) -> None:
-        self.catalog.add(record, retention, self._unsound() - {record.name}, durable)
+        self.catalog.add(record, retention, self._all_damaged() - {record.name}, durable)
         if self._mirror:
-            self._mirror.offer(retention, self._damaged, has_saved=True)
+            self._mirror.request_update(retention, self._damaged, has_saved=True)
 
     def restore(
         self, load: Callable[[str], object], teams: Teams, name: str | None = None
     ) -> str | None:
-        """Calls `load` with each prefix, newest first, until it meets no damage on any worker.
+        """Calls `load` with each prefix, newest first, until no worker finds damage.
 
-        Returns that prefix, or None if there is no checkpoint. With a `name`, only the copies of
-        that checkpoint are tried.
+        Returns the restored prefix, or None if there is no checkpoint. With a `name`, only the
+        copies of that checkpoint are tried.
         """
         background.wait()
         failures: dict[str, str] = {}
         while True:
-            # Each time anew, since a trainer may be retiring checkpoints as we try them.
-            self._as_leader(teams(), self._look, is_slow=True)
+            # Read the folder each time, since a trainer may be retiring checkpoints meanwhile.
+            self._as_leader(teams(), self._refresh, is_slow=True)
             view = self._view()
             untried = (n for n in view.candidates if n not in failures)
-            found = next((n for n in untried if name in (None, n, self._in_mirror(n))), None)
+            found = next((n for n in untried if name in (None, n, self._name_in_mirror(n))), None)
             if found is None:
                 break
-            path = self._spell(found)
-            if not (failure := _damage_met_by_any(teams(), load, path)):
+            path = self._format_prefix(found)
+            if not (failure := _try_restore(teams(), load, path)):
                 self._damaged.discard(found)
                 if failures:
                     log.warning("RESUMING FROM %s INSTEAD.", path)
-                self._join()
+                self._continue_mirrored_run()
                 return path
             log.warning("SKIPPING THE DAMAGED CHECKPOINT %s: %s", path, failure)
-            self._note_damage(found)
+            self._mark_damaged(found)
             failures[found] = f"  {failure}"
         if failures and name is not None:
-            raise CorruptCheckpointError([f"{self._spell(name)} is not whole.", *failures.values()])
+            prefix = self._format_prefix(name)
+            raise CorruptCheckpointError([f"{prefix} is not whole.", *failures.values()])
         if failures or (view.trouble and name is None):
             causes = failures.values() or [f"  Its state file {view.trouble}."]
-            where = self.directory + " or its mirror" * bool(self._mirror)
+            where = f"{self.directory} or its mirror" if self._mirror else self.directory
             raise CorruptCheckpointError(
                 [
                     f"No checkpoint in {where} is whole. To start afresh, use another folder.",
@@ -284,27 +293,27 @@ class Manager:
                 ]
             )
         if name is None:
-            self._join()
+            self._continue_mirrored_run()
         return None
 
-    def _join(self) -> None:
-        """After a restore, the run is the mirror's, which catches up with what a kill left out."""
+    def _continue_mirrored_run(self) -> None:
+        """After a restore, continues the mirror's run and copies what a kill left uncopied."""
         if self._mirror and self.is_leader:
-            self._mirror.join(self.retention, self._damaged)
-            self._mirror.offer(self.retention, self._damaged)
+            self._mirror.continue_run(self.retention, self._damaged)
+            self._mirror.request_update(self.retention, self._damaged)
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         self.catalog.refresh()
         if self._mirror:
-            self._mirror.look()
+            self._mirror.refresh()
 
-    def _in_mirror(self, candidate: str) -> str | None:
+    def _name_in_mirror(self, candidate: str) -> str | None:
         return self._mirror.name_of(candidate) if self._mirror else None
 
-    def _note_damage(self, found: str) -> None:
+    def _mark_damaged(self, found: str) -> None:
         files: Folders = self._files
         if self._mirror and (name := self._mirror.name_of(found)) is not None:
-            self._mirror.found_damaged(name)
+            self._mirror.mark_damaged(name)
             files = self._mirror.location.storage
         else:
             self._damaged.add(found)
@@ -321,7 +330,7 @@ class Manager:
             return
 
         def catch_up() -> None:
-            mirror.wait(mirror.offer(self.retention, self._damaged))
+            mirror.wait(mirror.request_update(self.retention, self._damaged))
 
         if teams is not None:
             self._as_leader(teams(), catch_up, is_slow=True)
@@ -329,21 +338,21 @@ class Manager:
             catch_up()
 
     def _as_leader(self, team: Team, action: Callable[[], None], is_slow: bool = False) -> None:
-        """Has the leader act on the folder, and gives every worker the view that it then has."""
+        """Runs `action` on the leader, and then sends the leader's view to every worker."""
         self.is_leader = team.is_leader
         with team.reporting_failures():
             if team.is_leader:
-                self._told = None
+                self._leader_view = None
                 with team.sending_heartbeats() if is_slow else contextlib.nullcontext():
                     action()
         if team.size > 1:
             view = team.exchange(dataclasses.asdict(self._view()) if team.is_leader else {})[0]
             view["records"] = [Record(**fields) for fields in view["records"]]
-            self._told = None if team.is_leader else View(**view)
+            self._leader_view = None if team.is_leader else View(**view)
 
 
-def _damage_met_by_any(team: Team, load: Callable[[str], object], path: str) -> str:
-    """Restores, and says why if files are damaged or gone. All workers go back if one has to."""
+def _try_restore(team: Team, load: Callable[[str], object], path: str) -> str:
+    """Restores on all workers. Returns why any found files damaged or missing, or else ""."""
     damage = ""
     with team.reporting_failures(), team.sending_heartbeats():
         try:

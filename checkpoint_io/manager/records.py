@@ -14,7 +14,7 @@ import msgspec
 
 from sharding_policies import log
 
-_RECORD, _STANDING = "shardwright ", "shardwright-manager "
+_RECORD, _MANAGER = "shardwright ", "shardwright-manager "
 _MALFORMED_JSON = (ValueError, RecursionError, msgspec.ValidationError)
 _FiniteFloat = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
@@ -58,7 +58,7 @@ class _StoredManager(msgspec.Struct):
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """The facts of one save."""
+    """What a manager stores about one save."""
 
     name: str
     time: float
@@ -68,31 +68,31 @@ class Record:
     metric: str = ""
     maximize: bool = False
     order: int = 0  # Counts the saves under one name in one folder, from 1. 0 is unknown.
-    finite: bool = True  # False if training had blown up.
+    finite: bool = True  # False if training had diverged.
     # A random id that each save inherits from the last, and the step of the first save to have it.
     run: str = ""
     began: int = 0
-    resumes: int = 0  # Rises each time that the run goes on from what its mirror has.
+    resumes: int = 0  # Rises each time that the run resumes from what its mirror has.
     since: int = 0  # The order of the save with which training last began afresh within the run.
 
     @property
     def origin(self) -> tuple[int, str]:
-        """`began` and `run`. A checkpoint that has neither, as from stock, begins a run itself."""
+        """The run's first step and its id. A checkpoint with no run, as from stock, begins one."""
         if self.run:
             return self.began, self.run
         return self.step or 0, f"{os.path.basename(self.name)} {self.time!r}"
 
     @property
     def identity(self) -> tuple[str, float, int, str]:
-        """Equal for the copies of one save."""
+        """A key that is equal for all copies of one save."""
         return self.name, self.time, self.order, self.run
 
     def is_same_save(self, other: Record) -> bool:
-        """Whether both describe one save, although one may have forgotten its metrics."""
+        """Whether two records describe the same save, even if the metrics have been cleared."""
         return (self.time, self.order) == (other.time, other.order)
 
     def to_json(self) -> str:
-        """One line of ASCII."""
+        """The record as one line of ASCII."""
         return json.dumps(vars(self), separators=(",", ":"))
 
     @classmethod
@@ -101,63 +101,63 @@ class Record:
         try:
             stored = msgspec.convert(json.loads(text), _StoredRecord)
         except _MALFORMED_JSON:
-            _warn_of(text)
+            _warn_malformed(text)
             return None
         return cls(**msgspec.structs.asdict(stored))
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A checkpoint, and where it stands with its manager."""
+    """A checkpoint's record, and its status under the retention rules."""
 
     record: Record
     stamp: float | None = None  # Its time in the state file's list, if it is listed there.
-    held: bool = False  # It is no longer among the latest, and stays only while a rule keeps it.
-    preserved: bool = False  # It is never deleted.
+    held: bool = False  # Not among the latest, so it stays only while a rule keeps it.
+    preserved: bool = False  # Never deleted.
 
     @property
     def is_listed(self) -> bool:
-        """Whether the retention rules apply to it."""
+        """Whether the state file lists the checkpoint, so that the retention rules apply."""
         return self.stamp is not None
 
 
 @dataclasses.dataclass(frozen=True)
-class Notes:
+class Comments:
     """The comments that managers have left in a state file."""
 
     records: Mapping[str, Record]
     _managers: Mapping[str, Mapping[str, Any]]
 
     @classmethod
-    def parse(cls, comments: Sequence[str]) -> Notes:
-        """Reads the comments that are ours."""
+    def parse(cls, comments: Sequence[str]) -> Comments:
+        """Reads Shardwright's comments, and warns of each that is malformed."""
         records, managers = {}, {}
         for text in comments:
             if text.startswith(_RECORD) and (record := Record.from_json(text[len(_RECORD) :])):
                 records[record.name] = record
-            elif text.startswith(_STANDING):
+            elif text.startswith(_MANAGER):
                 try:
-                    stored = msgspec.convert(json.loads(text[len(_STANDING) :]), _StoredManager)
+                    stored = msgspec.convert(json.loads(text[len(_MANAGER) :]), _StoredManager)
                 except _MALFORMED_JSON:
-                    _warn_of(text)
+                    _warn_malformed(text)
                     continue
                 stored.rules = _rules(stored.rules)
                 managers[stored.name] = msgspec.structs.asdict(stored)
         return cls(records, managers)
 
     def has(self, manager: str) -> bool:
-        """Whether this manager has written to the file since anything else replaced it."""
+        """Whether the manager has written to the file since another program replaced it."""
         return manager in self._managers
 
     def last_preserved(self, manager: str) -> float | None:
-        """The manager's own value of the file's one `last_preserved_timestamp`."""
+        """The manager's own `last_preserved_timestamp`, since the file has only one."""
         return self._managers.get(manager, {}).get("last_preserved")
 
     def rules(self, manager: str) -> Mapping[str, Any] | None:
-        """The manager's retention rules. Nothing is ever deleted because of them."""
+        """The retention rules that the manager last applied. They never cause a deletion."""
         return self._managers.get(manager, {}).get("rules")
 
-    def standing(self, manager: str, name: str) -> tuple[bool, bool]:
+    def status(self, manager: str, name: str) -> tuple[bool, bool]:
         """Whether a checkpoint is held, and whether it is preserved."""
         own = self._managers.get(manager, {})
         return name in own.get("held", ()), name in own.get("preserved", ())
@@ -170,7 +170,7 @@ class Notes:
         last_preserved: float,
         rules: Mapping[str, Any],
     ) -> list[str]:
-        """The comments, with one manager's replaced."""
+        """All comments to write, with those of `manager` replaced."""
         records = [record for name, record in self.records.items() if not is_own.fullmatch(name)]
         held, preserved = [], []
         for entry in own:
@@ -189,7 +189,7 @@ class Notes:
         }
         return [
             *(_RECORD + record.to_json() for record in records),
-            *(_STANDING + json.dumps(fields, default=sorted) for fields in managers.values()),
+            *(_MANAGER + json.dumps(fields, default=sorted) for fields in managers.values()),
         ]
 
 
@@ -201,5 +201,5 @@ def _rules(fields: object) -> dict[str, Any] | None:
         return None
 
 
-def _warn_of(text: str) -> None:
+def _warn_malformed(text: str) -> None:
     log.warning("Ignoring a checkpoint manager's record that does not parse: %.80r", text)

@@ -6,14 +6,13 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
 
 from checkpoint_io.manager.records import Entry, Record
 
 
 @dataclasses.dataclass(frozen=True)
 class Retention:
-    """The rules. `latest=None` keeps everything."""
+    """A manager's retention rules. `latest=None` keeps everything."""
 
     latest: int | None = None
     best: int = 0
@@ -24,12 +23,12 @@ class Retention:
 
     @classmethod
     def ranking_of(cls, records: Sequence[Record]) -> Retention:
-        """Ranks as the newest of these that has a score was ranked."""
+        """Rules with the metric and the direction of the newest record that has a score."""
         last = next((r for r in reversed(records) if r.metric in r.metrics), Record("", 0))
         return cls(metric=last.metric, maximize=bool(last.maximize))
 
     def ranked(self, records: Sequence[Record]) -> list[Record]:
-        """Those with a value for the metric, best first. The older wins a tie; NaN never wins.
+        """The records that have a score, best first. The older wins a tie; NaN never wins.
 
         What a fresh start has discarded does not count, even if a stale disk brings it back.
         """
@@ -39,17 +38,17 @@ class Retention:
         scored = [record for record, score in scores if not math.isnan(score)]
         return sorted(scored, key=lambda r: r.metrics[self.metric], reverse=self.maximize)
 
-    def reasons(self, sound: Sequence[Record]) -> dict[str, list[str]]:
+    def reasons(self, intact: Sequence[Record]) -> dict[str, list[str]]:
         """The rules that keep each checkpoint, by its name. The list runs from oldest to newest."""
-        latest = sound[-self.latest :] if self.latest else sound
-        has_blown_up = not any(record.finite for record in latest)
+        latest = intact[-self.latest :] if self.latest else intact
+        has_diverged = not any(record.finite for record in latest)
         kept = {
             "recent": latest,
-            "best": self.ranked(sound)[: self.best],
+            "best": self.ranked(intact)[: self.best],
             "keep_every": [
-                r for r in sound if self.every and r.step is not None and r.step % self.every == 0
+                r for r in intact if self.every and r.step is not None and r.step % self.every == 0
             ],
-            "last finite": [r for r in sound if r.finite and has_blown_up][-1:],
+            "last finite": [r for r in intact if r.finite and has_diverged][-1:],
         }
         found: dict[str, list[str]] = {}
         for rule, records in kept.items():
@@ -58,28 +57,28 @@ class Retention:
         return found
 
     def abandons(self, earlier: Retention, records: Sequence[Record]) -> list[str]:
-        """The best and the milestones of earlier rules, if these drop or change that rule."""
-        ranks_alike = self.best and (self.metric, self.maximize) == (
-            earlier.metric,
-            earlier.maximize,
-        )
-        changed = {"best": not ranks_alike, "keep_every": self.every != earlier.every}
-        return [n for n, why in earlier.reasons(records).items() if any(map(changed.get, why))]
+        """The names that `earlier` kept by `best` or `every`, where that rule has changed."""
+        changed = set()
+        if not self.best or (self.metric, self.maximize) != (earlier.metric, earlier.maximize):
+            changed.add("best")
+        if self.every != earlier.every:
+            changed.add("keep_every")
+        return [name for name, rules in earlier.reasons(records).items() if changed & set(rules)]
 
     def apply(
         self, listed: Sequence[Entry], last_preserved: float, damaged: Container[str] = ()
     ) -> tuple[list[Entry], float]:
-        """Takes what no rule keeps off a list that runs from oldest to newest.
+        """Unlists the entries that no rule keeps. `listed` runs from oldest to newest.
 
         As a checkpoint leaves the latest, it is preserved if stock TensorFlow would preserve it.
-        Also returns the time of the last one that was.
+        Returns the entries, and the time of the last preserved checkpoint.
         """
         if self.latest is None:
             return list(listed), last_preserved
         recent = [entry.record.name for entry in listed if not entry.held][-self.latest :]
-        # A damaged one takes no sound one's place.
-        sound = [entry.record for entry in listed if entry.record.name not in damaged]
-        names, after = {*recent, *self.reasons(sound)}, []
+        # A damaged checkpoint must not displace an intact one.
+        intact = [entry.record for entry in listed if entry.record.name not in damaged]
+        names, after = {*recent, *self.reasons(intact)}, []
         for entry in listed:
             stamp, preserved = entry.stamp or 0, entry.preserved
             leaves = not entry.held and entry.record.name not in recent
@@ -93,7 +92,12 @@ class Retention:
 
 
 def retention_of(
-    max_to_keep: Any, keep_best: Any, metric: str, mode: str, keep_every: Any, hours: float | None
+    max_to_keep: object,
+    keep_best: object,
+    metric: str,
+    mode: str,
+    keep_every: object,
+    hours: float | None,
 ) -> Retention:
     """The rules that a user's arguments ask for."""
     if mode not in ("min", "max"):
@@ -109,7 +113,7 @@ def retention_of(
 
 
 def require_ranked(metrics: Mapping[str, float], retention: Retention) -> None:
-    """Refuses metrics that lack the one by which the best checkpoints are kept."""
+    """Refuses metrics that lack the metric by which the best checkpoints are kept."""
     if metrics and retention.best and retention.metric not in metrics:
         raise ValueError(
             f"The best checkpoints are kept by {retention.metric!r}, but the metrics "
@@ -117,7 +121,7 @@ def require_ranked(metrics: Mapping[str, float], retention: Retention) -> None:
         )
 
 
-def _count(name: str, count: Any) -> int | None:
+def _count(name: str, count: object) -> int | None:
     if count is None or count == math.inf:
         return None
     if not isinstance(count, numbers.Real) or not float(count) >= 1:

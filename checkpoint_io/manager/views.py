@@ -10,20 +10,20 @@ from checkpoint_io.manager.records import Entry, Record
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """What a folder has for one manager. A name is a path from the folder."""
+    """The checkpoints that one manager can restore. A name is a path from the folder."""
 
     listed: Sequence[str] = ()  # Oldest first.
     candidates: Sequence[str] = ()  # In the order in which a restore tries them.
     records: Sequence[Record] = ()  # Oldest first.
     trouble: str = ""  # What is wrong with the state file.
-    # Where the checkpoints are that only a mirror has. Its candidates are whole prefixes too.
+    # The prefix of each checkpoint that only the mirror has. Such candidates are prefixes too.
     elsewhere: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
         cls, records: Sequence[Record], listed: Sequence[str], latest: str, trouble: str
     ) -> View:
-        """`latest` is the state file's choice, or empty if there is none to follow."""
+        """Builds a view. `latest` is the state file's choice, or empty if it does not apply."""
         names = [record.name for record in records]
         if trouble and not listed:
             listed = names
@@ -39,7 +39,7 @@ class Contents:
     """A manager's own checkpoints in one folder, as they were at one moment."""
 
     entries: Sequence[Entry] = ()  # Oldest first.
-    lost: frozenset[str] = frozenset()  # They are listed, but their files are gone.
+    lost: frozenset[str] = frozenset()  # Checkpoints whose index or data files are gone.
     last_preserved: float = 0
     view: View = View()
 

@@ -1,4 +1,4 @@
-"""The insides of the built-in callbacks of both Kerases, and of the models that they work on."""
+"""The private state of the built-in callbacks of Keras 3 and tf_keras, and of their models."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import keras
 from keras.src.utils import file_utils
 
+from checkpoint_io.fit.types import Callback, Model, Optimizer
 from checkpoint_io.keras.private.layers import inherits_from
 from checkpoint_io.keras.private.patching import patched
+from checkpoint_io.keras.types import Variable
 
 _SAVE_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
-# The numbers that each carries from step to step. No version has them all.
+# The numbers that each callback carries from step to step. No version of Keras has them all.
 FIELDS = {
     "EarlyStopping": ("wait", "stopped_epoch", "best", "best_epoch"),
     "ReduceLROnPlateau": ("wait", "cooldown_counter", "best"),
@@ -33,8 +34,8 @@ _OWN_WEIGHTS = (
 )
 
 
-class BothKerases(keras.callbacks.Callback):  # type: ignore[misc]
-    """A Keras 3 callback with what tf_keras asks of one besides."""
+class CompatibleCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """A Keras 3 callback that also has the attributes that tf_keras requires."""
 
     _supports_tf_logs = True
     _chief_worker_only = False
@@ -51,7 +52,7 @@ class BothKerases(keras.callbacks.Callback):  # type: ignore[misc]
         return False
 
 
-def written_by(logger: Any) -> bytes | None:
+def csv_contents(logger: Callback) -> bytes | None:
     """What a `CSVLogger`'s file holds, if it exists."""
     if not file_utils.exists(logger.filename):
         return None
@@ -59,8 +60,8 @@ def written_by(logger: Any) -> bytes | None:
         return bytes(file.read())
 
 
-def weights_in_order(model: Any) -> list[Any]:
-    """The weights, in an order that freezing does not change, as it does tf_keras's own."""
+def weights_in_order(model: Model) -> list[Variable]:
+    """The weights, in an order that freezing does not change. tf_keras's own order does."""
     made = (
         weight
         for layer in model._flatten_layers()
@@ -71,48 +72,48 @@ def weights_in_order(model: Any) -> list[Any]:
     return sorted(model.weights, key=lambda weight: places.get(id(weight), len(places)))
 
 
-def optimizer_variables(model: Any) -> list[Any]:
+def optimizer_variables(model: Model) -> list[Variable]:
     """The optimizer's variables, if it keeps averages. A callback may swap those."""
-    return list(model.optimizer.variables) if _averages(model.optimizer) else []
+    return list(model.optimizer.variables) if _uses_ema(model.optimizer) else []
 
 
-def _averages(optimizer: Any) -> bool:
+def _uses_ema(optimizer: Optimizer) -> bool:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return any(getattr(each, "use_ema", False) for each in getattr(inner, "optimizers", [inner]))
 
 
-def _restoring(callbacks: Sequence[Any]) -> list[Any]:
+def _restoring_stoppers(callbacks: Sequence[Callback]) -> list[Callback]:
     return [c for c in callbacks if inherits_from(c, "EarlyStopping") and c.restore_best_weights]
 
 
-def may_replace_weights(model: Any, callbacks: Sequence[Any]) -> bool:
+def may_replace_weights(model: Model, callbacks: Sequence[Callback]) -> bool:
     """Whether Keras itself may put other weights into the model as `fit` ends."""
-    return _averages(model.optimizer) or bool(_restoring(callbacks))
+    return _uses_ema(model.optimizer) or bool(_restoring_stoppers(callbacks))
 
 
-def restores_weights_at_epoch_end(callbacks: Sequence[Any]) -> bool:
-    """tf_keras's `EarlyStopping` does so as it stops, where Keras 3's waits for the end."""
-    return any(not isinstance(c, keras.callbacks.Callback) for c in _restoring(callbacks))
+def restores_weights_at_epoch_end(callbacks: Sequence[Callback]) -> bool:
+    """Whether tf_keras's `EarlyStopping` restores weights. Keras 3's waits until `fit` ends."""
+    return any(not isinstance(c, keras.callbacks.Callback) for c in _restoring_stoppers(callbacks))
 
 
-class LateFinalizing:
-    """Has `SwapEMAWeights` discard the training weights only after the last epoch is saved."""
+class DeferredEmaFinalizer:
+    """Keeps `SwapEMAWeights` from discarding the training weights until the last epoch is saved."""
 
-    def __init__(self, callbacks: Sequence[Any], stack: contextlib.ExitStack) -> None:
+    def __init__(self, callbacks: Sequence[Callback], stack: contextlib.ExitStack) -> None:
         self._due: list[Callable[[], None]] = []
         self._swappers = [c for c in callbacks if inherits_from(c, "SwapEMAWeights")]
         for swapper in self._swappers:
             later = functools.partial(self._due.append, swapper._finalize_ema_values)
             stack.enter_context(patched(swapper, "_finalize_ema_values", later))
 
-    def catch_up(self) -> None:
-        """Does what has been put off."""
+    def run_deferred(self) -> None:
+        """Runs the finalizations that were deferred."""
         while self._due:
             self._due.pop()()
 
     def finalize_swapped(self) -> None:
-        """Does it for a run that was killed just after that save."""
+        """Finalizes the averages of a run that was killed just after its last save."""
         for swapper in self._swappers:
             if swapper._ema_weights_in_model:
                 swapper._finalize_ema_values()
-        self.catch_up()
+        self.run_deferred()

@@ -1,4 +1,4 @@
-"""Steers a running `fit`. Keras has no public way to. The `loop_` files have each kind of `fit`."""
+"""Controls a running `fit`, for which Keras has no public API. Each `loop_` file has a kind."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from typing import Any, ClassVar
 
 from checkpoint_io.arrays import Array
 from checkpoint_io.fit.private import inputs
-from checkpoint_io.fit.progress import Input, Progress
+from checkpoint_io.fit.progress import EpochCalls, Input, Progress
+from checkpoint_io.fit.types import BatchIterator, Callback, Model
 from checkpoint_io.keras.private.patching import patched
 from checkpoint_io.keras.types import Variable
 
 
 class FitLoop(abc.ABC):
-    """The `fit` call that a callback is running under."""
+    """The `fit` call that a callback is running under. Only the training thread may use it."""
 
-    _DATA: ClassVar[str]  # What `fit` calls the object that it draws its batches through.
+    _DATA: ClassVar[str]  # The local variable of `fit` through which it draws its batches.
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         """Finds the loop on the call stack."""
         frames = (f for f in _stack(inspect.currentframe()) if f.f_code.co_name == "fit")
         frame = next((frame for frame in frames if self._DATA in frame.f_locals), None)
@@ -32,17 +33,17 @@ class FitLoop(abc.ABC):
             )
         self.model = model
         self._callback_list = frame.f_locals["callbacks"]
-        self.callbacks: list[Any] = self._callback_list.callbacks
+        self.callbacks: list[Callback] = self._callback_list.callbacks
         self.initial_epoch = int(frame.f_locals["initial_epoch"])
         given = frame.f_locals["x"]
         self._dataset = given if inputs.is_dataset(given) else None
         self._shuffle = frame.f_locals["shuffle"]
-        self._iterator: Any = None  # The one last drawn from.
+        self._iterator: BatchIterator = None  # The last that `fit` drew from.
         self._data = frame.f_locals[self._DATA]
         self._frame = (id(frame), frame.f_code)  # The frame itself would keep the dataset alive.
 
     def is_running(self, frame: FrameType | None) -> bool:
-        """Whether `frame` is inside this `fit`. No callback hears of an exception."""
+        """Whether `frame` is inside this `fit`. An exception ends it without a hook."""
         return any((id(outer), outer.f_code) == self._frame for outer in _stack(frame))
 
     def no_validation(self) -> contextlib.AbstractContextManager[None]:
@@ -58,12 +59,12 @@ class FitLoop(abc.ABC):
     def before_epoch_end(
         self, action: Callable[[], None]
     ) -> contextlib.AbstractContextManager[None]:
-        """Runs `action` before any callback hears that an epoch has ended."""
-        tell_all = self._callback_list.on_epoch_end
+        """Runs `action` before the `on_epoch_end` of any callback."""
+        original = self._callback_list.on_epoch_end
 
         def on_epoch_end(*args: Any, **kwargs: Any) -> None:
             action()
-            tell_all(*args, **kwargs)
+            original(*args, **kwargs)
 
         return patched(self._callback_list, "on_epoch_end", on_epoch_end)
 
@@ -82,13 +83,13 @@ class FitLoop(abc.ABC):
         """The context in which a new variable is made as the model's workers need it."""
         return contextlib.nullcontext()
 
-    def _source(self) -> Any:
-        """The `tf.data` iterator behind the one last drawn from."""
+    def _source(self) -> BatchIterator:
+        """The `tf.data` iterator behind `_iterator`."""
         return self._iterator
 
     def _override_once(self, name: str, replacement: Callable[..., Any]) -> None:
         """Replaces a method of the model for one call. The replacement gets the original first."""
-        state, original = vars(self.model), getattr(self.model, name)
+        state, original = self.model.__dict__, getattr(self.model, name)
         was_own = name in state
 
         def once(*args: Any) -> Any:
@@ -114,7 +115,7 @@ class FitLoop(abc.ABC):
 
     @abc.abstractmethod
     def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
-        """For each variable, a function for any thread that says what in it is not finite now."""
+        """For each variable, a function for any thread that finds its current non-finite kinds."""
 
     @abc.abstractmethod
     def build(self) -> None:
@@ -122,7 +123,7 @@ class FitLoop(abc.ABC):
 
     @abc.abstractmethod
     def expose_position(self) -> None:
-        """Makes `position` and the one given to `seek` work. It comes before both."""
+        """Enables reading and setting the input's position. Call it before `position` or `seek`."""
 
     @abc.abstractmethod
     def keeping_values(self) -> contextlib.AbstractContextManager[object]:
@@ -130,26 +131,26 @@ class FitLoop(abc.ABC):
 
     @abc.abstractmethod
     def _keeps_iterator(self) -> bool:
-        """Whether the next epoch goes on with the iterator of the one that has just ended."""
+        """Whether the next epoch continues with the iterator of the epoch that has just ended."""
 
     @abc.abstractmethod
     def input(self) -> Input:
-        """How the input is cut up."""
+        """How the input is divided into batches."""
 
     @abc.abstractmethod
-    def follow(self, progress: Progress) -> None:
-        """Keeps track of the iterator, and `progress.iterator_epoch` up to date."""
+    def track(self, progress: Progress) -> None:
+        """Tracks the iterator in use, and keeps `progress.iterator_epoch` up to date."""
 
     @abc.abstractmethod
     def seek(self, progress: Progress, replay_input: bool, position: bytes | None = None) -> None:
         """Makes the loop go on from `progress`. A `position` takes the place of the replay."""
 
     @abc.abstractmethod
-    def skip(self, history: list[list[int]], epochs: int, draw: bool) -> None:
+    def skip(self, history: EpochCalls, epochs: int, draw: bool) -> None:
         """Makes the loop train nothing, and moves the input's shuffles on as `history` did."""
 
     @abc.abstractmethod
-    def release(self) -> None:
+    def end_seek(self) -> None:
         """Undoes `seek`, once the loop has picked its first epoch."""
 
     @abc.abstractmethod
@@ -157,8 +158,8 @@ class FitLoop(abc.ABC):
         """How many steps the call with the hook index `batch` took; 0 if it was a replay."""
 
 
-def epochs_of(history: list[list[int]]) -> Progress:
-    """The progress at the end of these epochs."""
+def epochs_of(history: EpochCalls) -> Progress:
+    """The progress at the end of the epochs in `history`."""
     return Progress(epoch=sum(repeats for _, repeats in history), history=history)
 
 
@@ -168,8 +169,8 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def discard(iterator: Any, batches: int) -> None:
-    """Draws that many times, or until the input ends."""
+def discard(iterator: BatchIterator, batches: int) -> None:
+    """Draws and discards `batches` batches, or all that are left."""
     for _ in range(batches):
         if next(iterator, None) is None:
             return

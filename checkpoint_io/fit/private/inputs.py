@@ -1,4 +1,4 @@
-"""What can be told of a `fit`'s input without drawing from it, and an iterator's position.
+"""Describes a `fit`'s input without drawing from it, and reads and sets an iterator's position.
 
 It imports no TensorFlow: whoever passes a `tf.data` input has done so.
 """
@@ -6,11 +6,12 @@ It imports no TensorFlow: whoever passes a `tf.data` input has done so.
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import SupportsInt
 
 import msgspec
 
 from checkpoint_io.fit.progress import Input
+from checkpoint_io.fit.types import BatchIterator, Dataset
 from sharding_policies import log
 
 # Stages that give one element for each that they take, in the same order.
@@ -21,16 +22,21 @@ class NoPositionError(Exception):
     """The input has no position that could be stored."""
 
 
-def is_dataset(given: Any) -> bool:
+def is_dataset(given: object) -> bool:
     """Whether an input is a `tf.data.Dataset`."""
     tf = sys.modules.get("tensorflow")
     return tf is not None and isinstance(given, tf.data.Dataset)
 
 
 def described(
-    found: Input, steps_per_call: Any, dataset: Any, shuffle: Any, size: Any, examples: Any
+    found: Input,
+    steps_per_call: SupportsInt,
+    dataset: Dataset | None,
+    shuffle: object,
+    size: int | None,
+    examples: int | None,
 ) -> Input:
-    """Adds what a dataset shows, or else the batch size and the length of arrays."""
+    """Completes `found` from the dataset, or else from the arrays' batch size and length."""
     in_order = size is not None and not shuffle
     if dataset is not None:
         size, examples, in_order = _batching(dataset)
@@ -47,7 +53,7 @@ def described(
     )
 
 
-def _batching(dataset: Any) -> tuple[int | None, int | None, bool]:
+def _batching(dataset: Dataset) -> tuple[int | None, int | None, bool]:
     """The batch size, the number of examples, and whether their order is fixed."""
     stages = [dataset]
     while len(below := stages[-1]._inputs()) == 1:
@@ -57,20 +63,20 @@ def _batching(dataset: Any) -> tuple[int | None, int | None, bool]:
             examples = int(stages[number + 1].cardinality())
             in_order = all(
                 type(later).__name__.endswith(_ONE_FOR_ONE) for later in stages[:number]
-            ) and not _shuffles_anew(stage)
+            ) and not _has_unseeded_shuffle(stage)
             return int(stage._batch_size), examples if examples >= 0 else None, in_order
     shape = getattr(sys.modules["tensorflow"].nest.flatten(dataset.element_spec)[0], "shape", None)
     return shape[0] if shape is not None and shape.rank else None, None, False
 
 
-def _shuffles_anew(stage: Any) -> bool:
+def _has_unseeded_shuffle(stage: Dataset) -> bool:
     """Whether there is a shuffle with no seed, in this stage or before it."""
     if type(stage).__name__.endswith("ShuffleDataset") and not (stage._seed or stage._seed2):
         return True
-    return any(map(_shuffles_anew, stage._inputs()))
+    return any(map(_has_unseeded_shuffle, stage._inputs()))
 
 
-def position_of(iterator: Any) -> bytes:
+def position_of(iterator: BatchIterator) -> bytes:
     """An iterator's state. Raises `NoPositionError` if TensorFlow cannot give it."""
     tf = sys.modules["tensorflow"]
     if not isinstance(iterator, tf.data.Iterator) or not hasattr(iterator, "_iterator_resource"):
@@ -82,8 +88,8 @@ def position_of(iterator: Any) -> bytes:
         raise NoPositionError(error.message.rstrip(".")) from None
 
 
-def move_to(iterator: Any, position: bytes | None) -> bool:
-    """Gives an iterator a stored state, and returns whether it took it."""
+def move_to(iterator: BatchIterator, position: bytes | None) -> bool:
+    """Restores an iterator's stored position, and returns whether that worked."""
     if position is None:
         return False
     problem = "the input is distributed"

@@ -16,11 +16,12 @@ from jax.experimental import multihost_utils
 from keras.src.trainers.data_adapters import data_adapter_utils
 
 from checkpoint_io.arrays import Array
-from checkpoint_io.fit.divergence import WITH_INFINITY, odd_in_array
+from checkpoint_io.fit.divergence import FLOAT_DTYPES, non_finite_in
 from checkpoint_io.fit.private import inputs
 from checkpoint_io.fit.private.fit_loop import discard
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
 from checkpoint_io.fit.progress import Progress
+from checkpoint_io.fit.types import BatchIterator, Dataset, Model
 from checkpoint_io.jax.sources import on_host
 from checkpoint_io.keras.private.layers import all_layers, inherits_from
 from checkpoint_io.keras.private.patching import patched
@@ -34,11 +35,11 @@ _extremes = jax.jit(lambda array: jnp.stack([array.min(), array.max()]))
 class _Pass:
     """One pass over a `tf.data` input. Like Keras's own, it begins when it is first drawn from."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
 
     @functools.cached_property
-    def iterator(self) -> Any:
+    def iterator(self) -> BatchIterator:
         return iter(self._dataset)
 
     def __iter__(self) -> Iterator[Any]:
@@ -46,11 +47,11 @@ class _Pass:
 
 
 class Keras3OnJax(Keras3Loop):
-    """Its iterators are generators, so that making one does nothing yet."""
+    """The `fit` of Keras 3 on JAX. Its iterators are generators, so making one draws nothing."""
 
-    _pass: _Pass | None = None  # The latest, once `expose_position` has worked.
+    _pass: _Pass | None = None  # The latest pass, if `expose_position` has enabled it.
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__(model)
         if self._before_3_7:
             raise RuntimeError("On the JAX backend, ShardedCheckpoint needs Keras 3.7 or later.")
@@ -59,7 +60,7 @@ class Keras3OnJax(Keras3Loop):
         self._draws_calls = "super_batch" in inspect.signature(draw).parameters
 
     def build(self) -> None:
-        """`fit` has made them all before any callback hears of it."""
+        """Does nothing, since `fit` makes every variable before it calls any callback."""
 
     def on_any_worker(self, flags: Sequence[bool]) -> Sequence[bool]:
         if jax.process_count() == 1:
@@ -81,13 +82,14 @@ class Keras3OnJax(Keras3Loop):
 
     def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
         return [
-            functools.partial(_odd_among, _telling_values(array)) for array in self.read(variables)
+            functools.partial(_non_finite_in_all, _arrays_to_check(array))
+            for array in self.read(variables)
         ]
 
-    def _discard(self, iterator: Any, calls: int = 1) -> None:
+    def _discard(self, iterator: BatchIterator, calls: int = 1) -> None:
         discard(iterator, calls * (1 if self._draws_calls else self._data.steps_per_execution))
 
-    def _start(self, iterator: Any) -> None:
+    def _start(self, iterator: BatchIterator) -> None:
         if self._can_reshuffle():
             discard(iterator, 1)
 
@@ -95,12 +97,10 @@ class Keras3OnJax(Keras3Loop):
         adapter = self._data.data_adapter
         if inherits_from(adapter, "ArrayDataAdapter"):
             return bool(self._shuffle)
-        return not inherits_from(
-            adapter, "GeneratorDataAdapter"
-        )  # A draw from that one is gone for good.
+        return not inherits_from(adapter, "GeneratorDataAdapter")  # It cannot be rewound.
 
-    def follow(self, progress: Progress) -> None:
-        super().follow(progress)
+    def track(self, progress: Progress) -> None:
+        super().track(progress)
         epoch, is_first = self._data._enumerate_iterator, bool(progress.step)
 
         def epoch_with_a_call() -> Iterator[Any]:
@@ -115,13 +115,13 @@ class Keras3OnJax(Keras3Loop):
 
     @property
     def _blank_call(self) -> tuple[Any, ...]:
-        """Its first step, since Keras 3.11 its last step too, and its iterator."""
+        """An item for a call with no data: its first step, since 3.11 its last, and no iterator."""
         version = tuple(map(int, keras.__version__.split(".")[:2]))
         return (0, 0, None) if version >= (3, 11) else (0, None)
 
     @contextlib.contextmanager
     def _doing_nothing(self, progress: Progress) -> Iterator[None]:
-        """A call that trains nothing, and that no callback hears of.
+        """Makes a call train nothing and skip the callbacks' hooks.
 
         A resumed epoch may have no batch left. Without one call, `fit` would have no logs for it,
         and no state to put back into the variables.
@@ -141,7 +141,7 @@ class Keras3OnJax(Keras3Loop):
         if self._dataset is None or not is_known or jax.process_count() > 1:
             return
 
-        def get_jax_iterator(super_batch: int | None = None) -> Any:
+        def get_jax_iterator(super_batch: int | None = None) -> BatchIterator:
             self._pass = _Pass(adapter.get_tf_dataset())
             batches = data_adapter_utils.get_jax_iterator(self._pass)
             if super_batch:
@@ -156,12 +156,12 @@ class Keras3OnJax(Keras3Loop):
             raise inputs.NoPositionError("the input is distributed, or this Keras draws ahead")
         return super().position(progress)
 
-    def _source(self) -> Any:
+    def _source(self) -> BatchIterator:
         return self._pass and self._pass.iterator
 
     @contextlib.contextmanager
     def keeping_values(self) -> Iterator[None]:
-        """`predict` and `evaluate` donate the arrays that they are given, so they get copies."""
+        """Gives `predict` and `evaluate` copies, since they donate the arrays that they get."""
 
         def copied(get_state: Any, *args: Any, **kwargs: Any) -> Any:
             return jax.tree.map(jnp.copy, get_state(*args, **kwargs))
@@ -174,9 +174,9 @@ class Keras3OnJax(Keras3Loop):
             yield
 
 
-def _telling_values(array: Any) -> list[Any]:
-    """Arrays that have whatever is not finite in this one, and that outlast its donation."""
-    if array.dtype.name not in WITH_INFINITY or not array.size:
+def _arrays_to_check(array: Array) -> list[Array]:
+    """Arrays that hold the non-finite values of `array`, and that outlast its donation."""
+    if array.dtype.name not in FLOAT_DTYPES or not array.size:
         return []
     if array.is_fully_addressable and all(map(on_host, array.devices())):
         # While NumPy views a buffer, JAX copies it instead of taking it as a donation.
@@ -184,5 +184,5 @@ def _telling_values(array: Any) -> list[Any]:
     return [_extremes(array)]
 
 
-def _odd_among(arrays: Sequence[Any]) -> set[str]:
-    return {kind for array in arrays for kind in odd_in_array(np.asarray(array).reshape(-1))}
+def _non_finite_in_all(arrays: Sequence[Array]) -> set[str]:
+    return {kind for array in arrays for kind in non_finite_in(np.asarray(array).reshape(-1))}

@@ -9,36 +9,37 @@ import keras
 
 from checkpoint_io.fit.private import inputs
 from checkpoint_io.fit.private.fit_loop import FitLoop, discard, epochs_of
-from checkpoint_io.fit.progress import Input, Progress
+from checkpoint_io.fit.progress import EpochCalls, Input, Progress
+from checkpoint_io.fit.types import BatchIterator, Model
 from sharding_policies import log
 
 
 class Keras3Loop(FitLoop):
-    """What its backends have in common."""
+    """The part of Keras 3's `fit` that its backends share."""
 
     _DATA = "epoch_iterator"
     _replay_input = True
     _replayed = None  # The iterator that a resume drew the finished epochs from.
     _position: bytes | None = None
-    _length_is_recalled = False  # Whether Keras has its length of the input from an earlier run.
+    _length_is_replayed = False  # Whether Keras took the input's length from the replay.
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._before_3_7 = not hasattr(self._data, "_enumerate_iterator")
         # The method that yields an item for each call of an epoch. An item ends with the iterator.
         self._calls_method = "enumerate_epoch" if self._before_3_7 else "_enumerate_iterator"
         if self._before_3_7 and self._data.steps_per_execution > 1:
-            # There, a call that runs out of input is aborted part way, and no callback is told.
+            # There, a call that runs out of input is aborted part way, and no hook is called.
             raise RuntimeError(
                 f"With steps_per_execution above 1, ShardedCheckpoint needs Keras 3.7 or later, "
                 f"but this is {keras.__version__}. Upgrade Keras, or use steps_per_execution=1."
             )
 
-    def _discard(self, iterator: Any, calls: int = 1) -> None:
-        """Draws what that many calls would train on."""
+    def _discard(self, iterator: BatchIterator, calls: int = 1) -> None:
+        """Draws and discards the batches of `calls` calls."""
         discard(iterator, calls * self._data.steps_per_execution)
 
-    def _start(self, iterator: Any) -> None:
+    def _start(self, iterator: BatchIterator) -> None:
         """Moves the input's shuffles on as an epoch does, if making an iterator has not."""
 
     def _can_reshuffle(self) -> bool:
@@ -61,7 +62,7 @@ class Keras3Loop(FitLoop):
             return None, None
         return adapter._batch_size, adapter._num_samples
 
-    def follow(self, progress: Progress) -> None:
+    def track(self, progress: Progress) -> None:
         enumerate_epoch = getattr(self._data, self._calls_method)
 
         def calls_after(done: int, draw: bool) -> Iterator[Any]:
@@ -69,7 +70,7 @@ class Keras3Loop(FitLoop):
                 iterator, last = item[-1], self._iterator
                 self._iterator = iterator
                 if self._position is not None:
-                    draw = draw and not self._place(iterator, progress)
+                    draw = draw and not self._restore_position(iterator, progress)
                 elif iterator is not last and (last is not None or iterator is not self._replayed):
                     progress.iterator_epoch = progress.epoch
                 if call >= done:
@@ -80,16 +81,16 @@ class Keras3Loop(FitLoop):
         def epoch() -> Iterator[Any]:
             # `calls` starts above 0 only in the epoch that resumes.
             yield from calls_after(progress.calls, self._replay_input)
-            recalled, self._length_is_recalled = self._length_is_recalled, False
-            if recalled and next(self._iterator, None) is not None:
+            is_replayed, self._length_is_replayed = self._length_is_replayed, False
+            if is_replayed and next(self._iterator, None) is not None:
                 log.warning("The input is longer than it was, so epochs are longer from now.")
                 self._data._num_batches = None
                 yield from calls_after(progress.calls, True)
 
         setattr(self._data, self._calls_method, epoch)
 
-    def _place(self, iterator: Any, progress: Progress) -> bool:
-        """Gives the iterator the stored position. Failing that, it replays the finished epochs."""
+    def _restore_position(self, iterator: BatchIterator, progress: Progress) -> bool:
+        """Restores the stored position, or else replays the finished epochs and returns False."""
         position, self._position = self._position, None
         if inputs.move_to(self._source(), position):
             return True
@@ -98,10 +99,10 @@ class Keras3Loop(FitLoop):
             self._discard(iterator, sum(calls))
         return False
 
-    def skip(self, history: list[list[int]], epochs: int, draw: bool) -> None:
+    def skip(self, history: EpochCalls, epochs: int, draw: bool) -> None:
         self.model._initial_epoch = epochs
         if self._can_reshuffle():
-            self._run_dry(epochs_of(history), draw)
+            self._replay_epochs(epochs_of(history), draw)
 
     def seek(self, progress: Progress, replay_input: bool, position: bytes | None = None) -> None:
         self.model._initial_epoch = progress.epoch
@@ -115,11 +116,11 @@ class Keras3Loop(FitLoop):
         is_endless = data.steps_per_epoch and not data.data_adapter.num_batches
         if replay_input and (position is None or not is_endless):
             was_unknown = data.num_batches is None
-            self._run_dry(progress, draw=position is None)
-            self._length_is_recalled = was_unknown and data.num_batches is not None
+            self._replay_epochs(progress, draw=position is None)
+            self._length_is_replayed = was_unknown and data.num_batches is not None
 
-    def _run_dry(self, progress: Progress, draw: bool) -> None:
-        """Keras's own loop runs dry, so it makes iterators, and shuffles, just as it did before."""
+    def _replay_epochs(self, progress: Progress, draw: bool) -> None:
+        """Replays the finished epochs without training, so iterators and shuffles advance alike."""
         data = self._data
         for epoch, calls in progress.finished_epochs():
             draws = draw and data.steps_per_epoch and epoch >= progress.iterator_epoch
@@ -134,7 +135,7 @@ class Keras3Loop(FitLoop):
                         self._start(iterator)
 
     def _keep_best_values(self) -> None:
-        """Before 3.7, `EarlyStopping` clears `best` as it picks a direction, so it picks now."""
+        """Keeps `EarlyStopping.best`, which Keras before 3.7 clears as it picks a direction."""
         for callback in self.callbacks:
             if isinstance(callback, keras.callbacks.EarlyStopping) and callback.monitor_op is None:
                 best = getattr(callback, "best", None)
@@ -142,7 +143,7 @@ class Keras3Loop(FitLoop):
                     callback._set_monitor_op()
                     callback.best = best
 
-    def release(self) -> None:
+    def end_seek(self) -> None:
         self.model._initial_epoch = None
 
     def steps_in(self, batch: int, progress: Progress) -> int:

@@ -12,9 +12,16 @@ from typing import Any
 import tensorflow as tf
 
 from checkpoint_io.arrays import Array
-from checkpoint_io.fit.divergence import ABOVE, BELOW, NAN, WITH_INFINITY, odd_in_array
+from checkpoint_io.fit.divergence import (
+    FLOAT_DTYPES,
+    MINUS_INFINITY,
+    NAN,
+    PLUS_INFINITY,
+    non_finite_in,
+)
 from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.private.loop_keras3 import Keras3Loop
+from checkpoint_io.fit.types import Dataset
 from checkpoint_io.keras.types import Variable
 from checkpoint_io.tf.private import holdings, internals
 from checkpoint_io.tf.variables import tensors
@@ -24,7 +31,7 @@ _BLANK_LENGTH = 2  # Of an axis whose length is unknown. Some layers refuse a ba
 
 
 class TensorFlowLoop(FitLoop):
-    """What Keras 3 and tf_keras have in common there."""
+    """The part of a `fit` on TensorFlow that Keras 3 and tf_keras share."""
 
     def build(self) -> None:
         """Makes every variable that training will make. Only an eager model may run a step."""
@@ -81,7 +88,7 @@ class TensorFlowLoop(FitLoop):
             return bool(tf.reduce_all(equal))
 
     def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
-        return [functools.partial(_odd_values, tensor) for tensor in self.read(variables)]
+        return [functools.partial(_non_finite_in_tensor, tensor) for tensor in self.read(variables)]
 
     def _step(self, data: Any) -> None:
         self.model.distribute_strategy.run(self.model.train_step, args=(data,))
@@ -94,20 +101,20 @@ class TensorFlowLoop(FitLoop):
         return self._batches().element_spec
 
     def expose_position(self) -> None:
-        """The loop draws straight from TensorFlow's iterator."""
+        """Does nothing, since the loop draws straight from TensorFlow's iterator."""
 
     def keeping_values(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()  # A variable leaves a buffer that has been read alone.
 
     @abc.abstractmethod
-    def _batches(self) -> Any:
+    def _batches(self) -> Dataset:
         """The dataset that the loop draws from."""
 
 
 class Keras3OnTensorFlow(Keras3Loop, TensorFlowLoop):
-    """Keras 3's."""
+    """The `fit` of Keras 3 on TensorFlow."""
 
-    def _batches(self) -> Any:
+    def _batches(self) -> Dataset:
         return self._data._distributed_dataset
 
     def _build_without_running(self) -> None:
@@ -134,19 +141,19 @@ def _blank_batch(spec: Any, batch_size: int | None) -> Any:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else blank(leaf), spec)
 
 
-def _odd_values(tensor: Any) -> set[str]:
-    if tensor.dtype.name not in WITH_INFINITY:
+def _non_finite_in_tensor(tensor: Array) -> set[str]:
+    if tensor.dtype.name not in FLOAT_DTYPES:
         return set()
     if _is_on_host(tensor):
-        return odd_in_array(tensors.to_array(tensor).reshape(-1))
+        return non_finite_in(tensors.to_array(tensor).reshape(-1))
     with tf.device(tensor.device):
         if math.isfinite(tf.reduce_sum(tensor)):
             return set()
-        tests = {NAN: tf.math.is_nan, ABOVE: lambda t: t == math.inf}
-        tests[BELOW] = lambda t: t == -math.inf
+        tests = {NAN: tf.math.is_nan, PLUS_INFINITY: lambda t: t == math.inf}
+        tests[MINUS_INFINITY] = lambda t: t == -math.inf
         return {kind for kind, test in tests.items() if tf.reduce_any(test(tensor))}
 
 
-def _is_on_host(tensor: Any) -> bool:
+def _is_on_host(tensor: Array) -> bool:
     """Whether NumPy can view a tensor."""
     return tensors.on_host(tensor.backing_device, internals.local_task())

@@ -15,12 +15,12 @@ from sharding_policies.errors import listing
 
 
 class MirrorCatalog(Catalog):
-    """It applies the manager's rules to its own list, so it keeps a best that only it has."""
+    """A mirror's catalog. The rules apply to its own list, so it keeps a best that only it has."""
 
     def receive(self, entry: Entry, local: Contents, rules: Retention, damaged: set[str]) -> None:
         """Lists the committed copy of one of the `local` checkpoints, and retires others."""
 
-        def enter() -> None:
+        def insert() -> None:
             self._keep_other_runs(local)
             self._warn_if_best_is_lost(entry.record, rules)
             name = entry.record.name
@@ -30,15 +30,15 @@ class MirrorCatalog(Catalog):
             own = {}
             for ours, theirs in history.merge(local.entries, others):
                 if ours is not None and ours.record.name == name:
-                    own[name] = self._arrival(ours, preserved)
+                    own[name] = self._entry_for_copy(ours, preserved)
                 elif theirs is not None:
                     own[theirs.record.name] = _updated(theirs, ours)
             self._own = own
-            self._follow_the_hours(local)
+            self._update_last_preserved(local)
 
-        self._revise(entry.record, enter, rules, damaged, durable=True)
+        self._revise(entry.record, insert, rules, damaged, durable=True)
 
-    def _arrival(self, entry: Entry, preserved: bool) -> Entry:
+    def _entry_for_copy(self, entry: Entry, preserved: bool) -> Entry:
         stamp = entry.record.time if entry.stamp is None else entry.stamp
         # A listed time that is not after the last preserved one would mean "never delete".
         floor = math.nextafter(self._last_preserved or 0, math.inf)
@@ -46,15 +46,15 @@ class MirrorCatalog(Catalog):
             self._last_preserved = floor = min(floor, stamp - 1)
         return Entry(entry.record, max(stamp, floor), entry.held, entry.preserved or preserved)
 
-    def _follow_the_hours(self, local: Contents) -> None:
-        """Counts the hours from the last checkpoint that either place has preserved."""
+    def _update_last_preserved(self, local: Contents) -> None:
+        """Counts `keep_checkpoint_every_n_hours` from the last preserved in either place."""
         if any(entry.preserved for entry in local.entries):
             stamps = [e.stamp for e in self._own.values() if e.stamp is not None and not e.held]
             floor = min([local.last_preserved, *(math.nextafter(s, 0) for s in stamps)])
             self._last_preserved = max(self._last_preserved or 0, floor)
 
     def _keep_other_runs(self, local: Contents) -> None:
-        """A run that has not restored from here may be a slip, which must cost no checkpoint."""
+        """Preserves other runs' checkpoints, since not restoring from here may be a mistake."""
         ours = local.runs
         theirs = [e for e in self._own.values() if e.is_listed and not e.preserved]
         listed = [e.record for e in self.contents.entries if e.is_listed]
@@ -67,17 +67,17 @@ class MirrorCatalog(Catalog):
                 f"there is kept until you delete it: {listing(names)}."
             )
 
-    def _take_own(
+    def _find_own(
         self, present: set[str], listed: Mapping[str, float], latest: str, floor: float, check: bool
     ) -> None:
-        """A copy that has replaced a listed checkpoint is yet to be listed itself."""
-        super()._take_own(present, listed, latest, floor, check)
+        """Also unlists a name whose checkpoint a copy has replaced, until `receive` lists it."""
+        super()._find_own(present, listed, latest, floor, check)
         for name, entry in self._own.items():
-            if not entry.record.is_same_save(self._notes.records.get(name, entry.record)):
+            if not entry.record.is_same_save(self._comments.records.get(name, entry.record)):
                 self._own[name] = dataclasses.replace(entry, stamp=None)
 
     def _oldest_first(self, own: list[Entry]) -> list[Entry]:
-        """The list has the order of `history.merge`, which numbers alone do not give."""
+        """Sorts as `history.merge` does, since the records' numbers alone give no order here."""
         unlisted = [entry for entry in own if not entry.is_listed]
         unlisted.sort(key=lambda entry: (entry.record.origin[0], entry.record.order))
         saves = history.merge([entry for entry in own if entry.is_listed], unlisted)
@@ -85,7 +85,7 @@ class MirrorCatalog(Catalog):
 
 
 def _updated(mirrored: Entry, local: Entry | None) -> Entry:
-    """The local folder may have preserved a checkpoint since, or forgotten its metrics."""
+    """The mirror's entry, with the local entry's current metrics and preservation."""
     if local is None:
         return mirrored
     preserved = mirrored.preserved or local.preserved

@@ -3,7 +3,7 @@
 Within a run, each save has a higher `order` than all that it knew of in either place, and at least
 as many `resumes`. So no clock is needed. A local run that does not descend from the mirror's comes
 after it only if it began at a later step, as one does that was restored by hand. Otherwise the two
-are strangers, and have no order: a later step in the mirror is no proof that the run is ours.
+are unrelated, and have no order: a later step in the mirror is no proof that the run is ours.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ class Save(NamedTuple):
 
     @property
     def record(self) -> Record:
-        """The local one if there are two."""
+        """The save's record, from the local entry if there is one."""
         return next(filter(None, self)).record
 
 
-def are_strangers(local: Contents, mirrored: Contents) -> bool:
+def are_unrelated(local: Contents, mirrored: Contents) -> bool:
     """Whether both places have checkpoints, and neither's run goes on from the other's."""
     ours, theirs = local.head, mirrored.head
     if ours is None or theirs is None or local.runs & mirrored.runs:
@@ -40,15 +40,15 @@ def are_strangers(local: Contents, mirrored: Contents) -> bool:
 
 
 def to_restore_from(local: Contents, mirrored: Contents) -> tuple[Contents, Contents]:
-    """A manager with no checkpoint of its name in either place goes by both state files."""
+    """Both places' contents. If neither has the manager's name, all that their states list."""
     if local.entries or mirrored.entries:
         return local, mirrored
     ours, theirs = (replace(c, entries=[*map(Entry, c.view.records)]) for c in (local, mirrored))
     return ours, theirs
 
 
-def following(record: Record, last: Record | None, known: Sequence[Record]) -> Record:
-    """Gives a new save its place: in the run of `last`, and after all `known` saves."""
+def with_order(record: Record, last: Record | None, known: Sequence[Record]) -> Record:
+    """Orders a new save: in the run of `last`, and after all `known` saves."""
     order = max((each.order for each in known), default=0) + 1
     if last is None:
         return replace(record, order=order, run=secrets.token_hex(8), began=record.step or 0)
@@ -59,7 +59,7 @@ def following(record: Record, last: Record | None, known: Sequence[Record]) -> R
 
 
 def merge(local: Sequence[Entry], mirrored: Sequence[Entry]) -> list[Save]:
-    """All saves, oldest first. Each place's own order stands."""
+    """The saves of both places, oldest first. Each place's own order is kept."""
     ours, theirs, saves = list(local), list(mirrored), []
     shared = {e.record.identity: e for e in theirs}
     shared = {key: shared[key] for e in ours if (key := e.record.identity) in shared}
@@ -67,7 +67,9 @@ def merge(local: Sequence[Entry], mirrored: Sequence[Entry]) -> list[Save]:
         if theirs and theirs[-1].record.identity in shared:
             if not ours or ours[-1].record.identity in shared:
                 theirs.pop()
-                saves += [Save(e := ours.pop(), shared[e.record.identity])] if ours else []
+                if ours:
+                    entry = ours.pop()
+                    saves.append(Save(entry, shared[entry.record.identity]))
                 continue
             takes_ours = True
         elif ours and theirs and ours[-1].record.identity not in shared:
@@ -79,7 +81,7 @@ def merge(local: Sequence[Entry], mirrored: Sequence[Entry]) -> list[Save]:
 
 
 def is_after(one: Record, other: Record) -> bool:
-    """Whether a save is later than another. It always is if it was made knowing of the other."""
+    """Whether `one` is later than `other`, as it always is if its manager knew of `other`."""
     if one.origin[0] != other.origin[0]:
         return one.origin[0] > other.origin[0]
     if one.run == other.run and one.since != other.since:
@@ -96,7 +98,7 @@ def is_after(one: Record, other: Record) -> bool:
 def joint_view(
     local: Contents, mirrored: Contents, folder: str, damaged: Collection[str], rules: Retention
 ) -> View:
-    """What a manager has in both places. A checkpoint in the mirror at `folder` goes by prefix."""
+    """The view of both places. A checkpoint in the mirror at `folder` is named by its prefix."""
     if not mirrored.entries:
         return replace(local.view, trouble=local.view.trouble or mirrored.view.trouble)
     skipped_here, skipped_there = local.passed_over, mirrored.passed_over
@@ -107,17 +109,21 @@ def joint_view(
     elsewhere: dict[str, str] = {}
     for save in merge(local.entries, mirrored.entries):
         name, there = save.record.name, os.path.join(folder, save.record.name)
-        is_here = save.local is not None and not (save.mirrored and name in local.lost)
-        copies = [name] * is_here + [there] * (save.mirrored is not None)
+        copies = []
+        if save.local and not (save.mirrored and name in local.lost):
+            copies.append(name)
+        if save.mirrored:
+            copies.append(there)
         if name in (skipped_here if save.local else skipped_there):
             last += copies
         else:
             first += copies[::-1]
-        if sound := [copy for copy in copies if copy not in damaged]:
+        if intact := [copy for copy in copies if copy not in damaged]:
             # Of two saves under one name, the later stands for it.
             records.pop(name, None)
-            records[name], elsewhere[name] = save.record, sound[0]
-            listed += [name] * (name in (local if save.local else mirrored).view.listed)
+            records[name], elsewhere[name] = save.record, intact[0]
+            if name in (local if save.local else mirrored).view.listed:
+                listed.append(name)
     elsewhere = {name: path for name, path in elsewhere.items() if path != name}
     if local.entries and first and first[-1] not in elsewhere.values():
         # A mirror that lags still has what the rules have retired here.

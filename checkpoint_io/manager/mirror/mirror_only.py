@@ -1,7 +1,7 @@
-"""Tells those who read only the local folder which of the run's checkpoints only the mirror has.
+"""A file in the local folder that lists the checkpoints which only the mirror has.
 
 A folder that was wiped or is stale lacks some saves, so its best or latest may not be the run's.
-The note is not hidden, so that `rm *` and `cp *` take it along with the checkpoints.
+The file is not hidden, so that `rm *` and `cp *` take it along with the checkpoints.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from sharding_policies.errors import listing
 
 @dataclasses.dataclass(frozen=True)
 class MirrorOnly:
-    """What a folder lacks. Each record has its prefix in the mirror for a name."""
+    """The checkpoints that a folder lacks. Each record's name is its prefix in the mirror."""
 
     path: str = ""
     behind: Sequence[Record] = ()  # Older than the folder's newest checkpoint.
@@ -32,7 +32,7 @@ class MirrorOnly:
 
     @classmethod
     def read(cls, local: Location, name: str, contents: Contents) -> MirrorOnly:
-        """Reads the file of the manager `name`, less what a folder with `contents` outdates."""
+        """Reads the file of the manager `name`, skipping what the folder's `contents` supersede."""
         path = _path(local, name)
         run, *lines = _text(local, path).splitlines() or [""]
         own = [entry.record for entry in contents.entries]
@@ -52,22 +52,20 @@ class MirrorOnly:
 
     @property
     def records(self) -> list[Record]:
-        """All of them, oldest first."""
+        """All mirror-only records, oldest first."""
         return [*self.behind, *self.ahead]
 
     def with_local(self, own: Sequence[Record]) -> list[Record]:
-        """These with the folder's `own` between them."""
+        """The records of the whole run, oldest first, given the folder's `own`."""
         return [*self.behind, *own, *self.ahead]
 
     def among_best(self, own: Sequence[Record], ranking: Retention, count: int = 1) -> list[Record]:
         """The mirror-only records among the `count` best of the whole run."""
-        noted = self.records
-        return [
-            record for record in ranking.ranked(self.with_local(own))[:count] if record in noted
-        ]
+        best = ranking.ranked(self.with_local(own))[:count]
+        return [record for record in best if record in self.records]
 
     def prefix_of(self, record: Record) -> str:
-        """The prefix of a noted checkpoint, if it is still there. A note never leads to a URL."""
+        """The prefix of a mirror-only checkpoint. Raises if it is gone, or is a URL."""
         if scheme_of(record.name):
             raise self.error_for([record])
         place = locate(record.name, None)
@@ -80,7 +78,7 @@ class MirrorOnly:
     def error_for(
         self, records: Sequence[Record], advice: str = "Read the mirror instead."
     ) -> CheckpointError:
-        """The error for a reader that needs these noted checkpoints."""
+        """The error for a reader that needs mirror-only checkpoints."""
         return CheckpointError(
             (
                 f"{os.path.dirname(self.path)} lacks some of the run's checkpoints: only its "
@@ -92,7 +90,7 @@ class MirrorOnly:
 
 
 def write(local: Location, name: str, run: str, records: Sequence[Record]) -> None:
-    """Notes that the folder of this `run` lacks these checkpoints."""
+    """Stores the `records` that the folder of `run` lacks, unless the file has them already."""
     lines = [json.dumps(run), *(record.to_json() for record in records)] if records else []
     text, path = "".join(f"{line}\n" for line in lines), _path(local, name)
     if text != _text(local, path):

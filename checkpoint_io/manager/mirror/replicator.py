@@ -1,4 +1,4 @@
-"""The thread that keeps a mirror up to date, and whoever waits for it."""
+"""The thread that keeps a mirror up to date, its retries, and the wait for it at exit."""
 
 from __future__ import annotations
 
@@ -27,37 +27,41 @@ Step = Callable[[], bool]
 
 
 class FinalError(CheckpointError):
-    """A failure that another try at the same checkpoints would not mend."""
+    """A failure that a retry with the same checkpoints would not fix."""
 
 
 class OutdatedError(CheckpointError):
     """A save has replaced or retired the checkpoint that was to be copied. A request follows."""
 
 
-class Courier:
-    """Takes steps until they are all done. It tries again after a failure while `owner` lives."""
+class Replicator:
+    """Runs copy steps on a thread until none is left, and retries failures while `owner` lives.
+
+    At most one thread runs. `_lock` guards `_task`, `_step` and `_last_ticket`, and is never held
+    during a step. `_outcome` is replaced whole, so waiting needs no lock.
+    """
 
     def __init__(self, owner: object, mirror: str) -> None:
         self._owner, self._mirror = weakref.ref(owner), mirror
         self._warned: dict[str, float] = {}
         self.reset()
-        _process.couriers.add(self)
+        _process.replicators.add(self)
 
     def reset(self) -> None:
-        """Begins with no thread and no request."""
+        """Sets the state to no thread and no request."""
         self._lock = threading.Lock()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._task: Task[None] | None = None
         self._step: Step = bool
-        self._asked = 0  # Counts the requests.
-        self._outcome: tuple[int, BaseException | None] = 0, None  # Of the last that has one.
+        self._last_ticket = 0  # Counts the requests.
+        self._outcome: tuple[int, BaseException | None] = 0, None  # A ticket and its error.
 
     @shielded
     def request(self, plan: Callable[[], Step]) -> int:
-        """Has the steps of `plan` replace those that have not begun. Returns a ticket."""
+        """Replaces the steps that have not begun with those of `plan`. Returns a ticket."""
         with self._lock:
             self._step = plan()
-            ticket = self._asked = self._asked + 1
+            ticket = self._last_ticket = self._last_ticket + 1
             task = None if self._task else Task(self._run)
             self._task = self._task or task
         self._wake.put(None)
@@ -71,21 +75,21 @@ class Courier:
         """Waits until a request, or a later one, is fulfilled or has failed."""
         if error := self._await(ticket):
             fault = error._fault if isinstance(error, CheckpointError) else Fault.OTHER
-            raise CheckpointError(self._complaint(error), fault) from error
+            raise CheckpointError(self._message_for(error), fault) from error
 
     def _await(self, ticket: int) -> BaseException | None:
-        # It holds no lock, so Ctrl-C and signal handlers may cut in anywhere.
-        while (outcome := self._outcome)[0] < min(ticket, self._asked):
+        # No lock is held, so Ctrl-C and signal handlers may interrupt anywhere.
+        while (outcome := self._outcome)[0] < min(ticket, self._last_ticket):
             time.sleep(_POLL_SECONDS)
         return outcome[1]
 
     def warn(self, kind: str, message: str) -> None:
-        """Warns, but not at every save."""
+        """Logs a warning, unless one of this kind was logged recently."""
         if time.monotonic() - self._warned.get(kind, -math.inf) > _QUIET_SECONDS:
             self._warned[kind] = time.monotonic()
             log.warning("%s", message)
 
-    def _complaint(self, error: BaseException) -> str:
+    def _message_for(self, error: BaseException) -> str:
         cause = str(error) if isinstance(error, CheckpointError) else repr(error)
         return f"The mirror {self._mirror} is not up to date. {cause}"
 
@@ -95,11 +99,11 @@ class Courier:
             while not self._wake.empty():
                 self._wake.get()
             with self._lock:
-                ticket, step, is_last = self._asked, self._step, _process.is_exiting
+                ticket, step, is_last = self._last_ticket, self._step, _process.is_exiting
             error = None
             try:
                 # Managers of one process, such as those of two `fit` calls, take turns.
-                with _process.turns.setdefault(self._mirror, threading.Lock()):
+                with _process.locks.setdefault(self._mirror, threading.Lock()):
                     if step():
                         continue
                 if self._warned.pop("failure", None):
@@ -108,46 +112,48 @@ class Courier:
                 error = failure
                 traceback.clear_frames(failure.__traceback__)  # They hold buffers.
                 if not isinstance(failure, OutdatedError):
-                    self.warn("failure", self._complaint(failure))
+                    self.warn("failure", self._message_for(failure))
             is_over = is_last or isinstance(error, FinalError) or self._owner() is None
             with self._lock:
                 self._outcome = ticket, error
-                if ticket == self._asked and (error is None or is_over):
+                if ticket == self._last_ticket and (error is None or is_over):
                     self._task = None
                     return
-            if ticket == self._asked and not _process.is_exiting:
+            if ticket == self._last_ticket and not _process.is_exiting:
                 with contextlib.suppress(queue.Empty):
                     self._wake.get(timeout=pause)
             pause = min(2 * pause, LONGEST_PAUSE) if error else FIRST_PAUSE
 
     def finish(self) -> None:
-        """At exit, waits for the last try, and says if it failed."""
+        """At exit, waits for the last attempt, and prints its failure."""
         if task := self._task:
             self._wake.put(None)
             if not task.wait(1):
                 log.warning("Finishing the copy to %s.", self._mirror)
                 task.wait()
         if error := self._outcome[1]:
-            print(f"Shardwright: {self._complaint(error)}", file=sys.stderr)
+            print(f"Shardwright: {self._message_for(error)}", file=sys.stderr)
 
 
 class _Process:
+    """The state that all replicators of the process share."""
+
     def __init__(self) -> None:
-        self.couriers: weakref.WeakSet[Courier] = weakref.WeakSet()
+        self.replicators: weakref.WeakSet[Replicator] = weakref.WeakSet()
         self.reset()
 
     def reset(self) -> None:
-        """A forked child leaves its parent's copies to the parent."""
+        """Forgets all copies, which a forked child leaves to its parent."""
         self.is_exiting = False
-        self.turns: dict[str, threading.Lock] = {}
-        for replicator in self.couriers:
+        self.locks: dict[str, threading.Lock] = {}  # By mirror.
+        for replicator in self.replicators:
             replicator.reset()
 
     def finish(self) -> None:
-        """Gives each mirror that is behind one more try."""
+        """Gives each mirror that is behind one more attempt."""
         self.is_exiting = True
         background.wait_before_executors_stop()
-        for replicator in list(self.couriers):
+        for replicator in list(self.replicators):
             replicator.finish()
 
 

@@ -26,9 +26,9 @@ _Pairs = list[tuple[StoredPiece, StoredPiece]]  # Each new piece, and the old on
 def reuse_files(
     header: Header, files: Mapping[int, tuple[int, Pieces]], base: Base, staging: Staging
 ) -> dict[int, int]:
-    """Stages those `files`, given with their sizes, that `base` has. Returns the turn of each.
+    """Stages each of `files` (sizes and pieces, by shard) that `base` has. Returns their turns.
 
-    Like an incremental save it checks a share of them, so that damage is not handed on for ever.
+    Like an incremental save it checks a share of them, so that damage is not inherited for ever.
     """
     stored: dict[int, list[tuple[int, str, StoredPiece]]] = {}
     for tensor in base.reader.tensors.values():
@@ -66,7 +66,7 @@ def reuse_files(
 
 
 def _pairs(pieces: Pieces, stored: Sequence[tuple[int, str, StoredPiece]]) -> _Pairs:
-    """Empty unless every piece lies within an old one of its tensor."""
+    """Pairs each piece with the stored piece that contains it. Empty if any piece has none."""
     pairs = []
     for tensor, ours in pieces:
         _, key, theirs = stored[bisect.bisect_right(stored, ours.offset, key=lambda s: s[0]) - 1]

@@ -13,7 +13,7 @@ from checkpoint_io.bundle.entries import StoredPiece, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.manager.mirror.reusing import reuse_files
-from checkpoint_io.manager.mirror.throttle import Patience
+from checkpoint_io.manager.mirror.throttle import Throttle
 from checkpoint_io.restore.fetching import VANISHED
 from checkpoint_io.restore.reader import BundleReader, Damage
 from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs
@@ -25,7 +25,7 @@ from checkpoint_io.transfer.targets import Request
 
 @dataclasses.dataclass
 class _File:
-    """A data file on its way."""
+    """A data file that is being copied. `lock` guards `handle` and `windows_left`."""
 
     shard: int
     size: int
@@ -37,9 +37,9 @@ class _File:
 
 
 def send(
-    reader: BundleReader, target: Location, record: str, base: Location | None, patience: Patience
+    reader: BundleReader, target: Location, record: str, base: Location | None, throttle: Throttle
 ) -> None:
-    """Returns once `target` is committed. Files that `base` has beside it do not travel.
+    """Copies a checkpoint to `target` and commits it. Files that `base` has are reused.
 
     Damage in the source raises a `CorruptCheckpointError`, and a source that is replaced or deleted
     meanwhile another `CheckpointError`. Either leaves the target as it was.
@@ -58,8 +58,8 @@ def send(
             own = bytes(turns.get(file.shard, 0) for file in files)
             lineage = dataclasses.replace(lineage, turns=own, note=note)
         new = [file for file in files if file.shard not in turns]
-        _copy(reader, new, storage, transaction, patience)
-        patience.give_way()
+        _copy(reader, new, storage, transaction, throttle)
+        throttle.pause()
         index = IndexWriter(
             reader.tensors.values(), header.policy, record, header.metadata, lineage
         )
@@ -67,12 +67,13 @@ def send(
 
 
 def _files_of(reader: BundleReader) -> list[_File]:
-    """The header's count may exceed the number of files, and a file with no bytes may be absent."""
+    """Lists the data files by their pieces. The header may count files that do not exist."""
     pieces = [(tensor, piece) for tensor in reader.tensors.values() for piece in tensor.pieces]
     count = max((piece.shard for _, piece in pieces), default=0) + 1
     held: list[list[tuple[StoredTensor, StoredPiece]]] = [[] for _ in range(count)]
     for tensor, piece in sorted(pieces, key=lambda pair: pair[1].offset):
-        held[piece.shard] += [(tensor, piece)] * bool(piece.size)
+        if piece.size:
+            held[piece.shard].append((tensor, piece))
     files = [_File(shard, 0, own) for shard, own in enumerate(held)]
     for file in (file for file in files if file.pieces):
         with _reading(reader, file):
@@ -81,7 +82,7 @@ def _files_of(reader: BundleReader) -> list[_File]:
 
 
 def _copy(
-    reader: BundleReader, files: Sequence[_File], storage: Storage, to: Staging, patience: Patience
+    reader: BundleReader, files: Sequence[_File], storage: Storage, to: Staging, throttle: Throttle
 ) -> None:
     source, budget = reader.location.storage, reader.settings.budget
     # A window may be as large as a save's, although the copy has a quarter of its budget.
@@ -95,7 +96,7 @@ def _copy(
 
     def move(window: tuple[_File, int], scratch: Scratch) -> None:
         file, start = window
-        patience.give_way()
+        throttle.pause()
         with file.lock:
             handle = file.handle = file.handle or to.create(file.shard, file.size)
         size = min(sizes[file.shard], file.size - start)
@@ -103,7 +104,7 @@ def _copy(
             path = reader.data_path(file.shard)
             data = source.read_from_storage(path, start, size, scratch) if size else scratch.take(0)
         _sum(file, start, data)
-        patience.give_way()
+        throttle.pause()
         handle.write(start, data)
         with file.lock:
             file.windows_left -= 1
@@ -131,7 +132,7 @@ def _copy(
 
 
 def _sum(file: _File, start: int, data: Bytes) -> None:
-    """Takes the checksums of the very bytes that are sent."""
+    """Checksums the pieces in one window, from the bytes that are sent."""
     stop = start + data.size
     first = bisect.bisect_right(file.pieces, start, key=lambda p: p[1].offset + p[1].size)
     last = bisect.bisect_left(file.pieces, stop, key=lambda p: p[1].offset)

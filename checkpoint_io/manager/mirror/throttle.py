@@ -1,4 +1,4 @@
-"""Has copies pause while training waits for a save, which then gets the disk and the processors."""
+"""Pauses copies while training waits for a save, which then gets the disk and the processors."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ def saving() -> Iterator[None]:
         _saves.discard(token)
 
 
-class Patience:
-    """That of one copy. It pauses for a second more than it has worked, so it cannot starve."""
+class Throttle:
+    """Pauses one copy for saves. Its pauses exceed its work by at most a second, so it ends."""
 
     def __init__(self) -> None:
         self._start, self._paused = time.monotonic(), 0.0
         self._lock = threading.Lock()  # One thread keeps the time, and the others queue behind it.
 
-    def give_way(self) -> None:
-        """Returns once no save is under way, or the patience is used up."""
+    def pause(self) -> None:
+        """Returns once no save is under way, or the copy has reached its limit of pauses."""
         with self._lock:
             began = time.monotonic()
             worked = began - self._start - self._paused

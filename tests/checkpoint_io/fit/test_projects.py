@@ -328,7 +328,7 @@ def test_a_blow_up_leaves_the_last_finite_checkpoint(library, live, tmp_path, wa
     assert sorted(path.stem for path in tmp_path.glob("*.index")) == ["ckpt-20", "ckpt-8"]
     model = model if live else make(library)
     assert fit(model, 5, saver(tmp_path, max_to_keep=1)) == [2, 3, 4]
-    assert any("had blown up by step 20" in each for each in warnings_logged())
+    assert any("had diverged by step 20" in each for each in warnings_logged())
     fit(unbroken := make(library), 5)
     assert weights(model) == weights(unbroken)
 
@@ -350,7 +350,7 @@ def test_what_counts_as_a_blow_up(dtype):
         weight = layer.add_weight(shape=(2,), initializer="zeros", dtype=dtype, trainable=trainable)
         layer.built = True
         weight.assign(tf.constant(before, dtype))
-        watch.learn(layer)
+        watch.set_baseline(layer)
         weight.assign(tf.constant(after, dtype))
         assert watch.check(layer)() == is_finite, (trainable, before, after)
 

@@ -26,7 +26,7 @@ class Side:
     def names(self):
         return {os.path.basename(path)[:-6] for path in glob.glob(f"{self.folder}/*.index")}
 
-    def is_whole(self, name):
+    def is_intact(self, name):
         return name in self.names() and cio.verify(f"{self.folder}/{name}").ok
 
     def edit(self, change):
@@ -145,20 +145,20 @@ class Managers(stateful.RuleBasedStateMachine):
     @stateful.rule()
     def restore(self):
         latest = tf.train.latest_checkpoint(self.stock.folder)
-        whole = [name for name in self.ours.names() if self.ours.is_whole(name)]
+        intact = [name for name in self.ours.names() if self.ours.is_intact(name)]
         try:
             restored = self.ours.manager.restore_or_initialize()
         except cio.CorruptCheckpointError:
-            assert not [name for name in whole if name.startswith("ckpt")]
+            assert not [name for name in intact if name.startswith("ckpt")]
             return
-        if latest and self.stock.is_whole(os.path.basename(latest)):
+        if latest and self.stock.is_intact(os.path.basename(latest)):
             self.stock.checkpoint.restore(latest)
             assert os.path.basename(restored) == os.path.basename(latest)
             assert int(self.ours.checkpoint.v) == int(self.stock.checkpoint.v)
         elif restored is None:
-            assert not [name for name in whole if name.startswith("ckpt")]
+            assert not [name for name in intact if name.startswith("ckpt")]
         else:
-            assert os.path.basename(restored) in whole
+            assert os.path.basename(restored) in intact
 
     @stateful.invariant()
     def keeps_what_stock_keeps(self):

@@ -33,7 +33,7 @@ def resumed(folder, **settings):
 
 
 @pytest.mark.parametrize("enable_async", [False, True])
-def test_it_is_a_drop_in_with_options(tmp_path, enable_async):
+def test_the_manager_is_a_drop_in_for_the_stock_one(tmp_path, enable_async):
     options = cio.CheckpointOptions(policy=sp.MaxShardSizePolicy(8), enable_async=enable_async)
     stock_checkpoint = tf.train.Checkpoint(v=tf.Variable(0))
     manager = cio.CheckpointManager(stock_checkpoint, tmp_path, 2, options=options)
@@ -54,7 +54,7 @@ def test_it_is_a_drop_in_with_options(tmp_path, enable_async):
     assert on_disk(tmp_path) == [3, 4]
 
 
-def test_it_takes_over_a_stock_folder_even_a_moved_one(tmp_path):
+def test_a_moved_stock_folder_is_taken_over(tmp_path):
     stock = tf.train.CheckpointManager(tf.train.Checkpoint(v=tf.Variable(0)), tmp_path / "old", 3)
     save(stock, 1, 2, 3)
     state = tmp_path / "old" / "checkpoint"
@@ -90,7 +90,7 @@ def test_keeping_one_every_n_hours(tmp_path, monkeypatch):
     assert on_disk(tmp_path) == [4, 7, 8]
 
 
-def test_intervals_numbers_and_init_fn(tmp_path):
+def test_a_new_run_calls_init_fn_and_saves_at_its_interval(tmp_path):
     step, calls = tf.Variable(0), []
     manager = manager_of(
         tmp_path, None, step_counter=step, checkpoint_interval=3, init_fn=lambda: calls.append(1)
@@ -102,7 +102,7 @@ def test_intervals_numbers_and_init_fn(tmp_path):
     assert (on_disk(tmp_path), calls) == ([1, 4, 7, 8], [1])
 
 
-def test_it_deletes_only_its_own_and_only_after_the_commit(tmp_path, monkeypatch):
+def test_only_listed_checkpoints_are_deleted_and_only_after_a_commit(tmp_path, monkeypatch):
     manager = manager_of(tmp_path, 1)
     save(manager, 1)
     for path in tmp_path.glob("ckpt-1.*"):
@@ -132,7 +132,7 @@ def test_a_checkpoint_that_a_kill_left_unlisted_is_kept_and_tried_last(tmp_path)
 
 @pytest.mark.parametrize("state", ["kept", "lost", "garbled"])
 @pytest.mark.parametrize("writer", [cio.CheckpointManager, tf.train.CheckpointManager])
-def test_it_falls_back_loudly_to_the_newest_whole_checkpoint(
+def test_a_restore_warns_and_falls_back_to_the_newest_intact_checkpoint(
     tmp_path, state, writer, warnings_logged
 ):
     save(manager_of(tmp_path, 4, writer), *range(1, 12))
@@ -152,7 +152,7 @@ def test_it_falls_back_loudly_to_the_newest_whole_checkpoint(
 
 
 @pytest.mark.parametrize("remove", ["*.data-*", "*.index", "ckpt*"])
-def test_with_no_whole_checkpoint_it_does_not_start_afresh(tmp_path, remove):
+def test_a_restore_raises_if_no_checkpoint_is_intact(tmp_path, remove):
     save(manager_of(tmp_path), 1, 2)
     for path in tmp_path.glob(remove):
         path.unlink()
@@ -168,7 +168,7 @@ def test_a_mismatch_is_not_taken_for_damage(tmp_path):
         ).restore_or_initialize()
 
 
-def test_relative_paths_graph_mode_and_gfile(tmp_path, monkeypatch):
+def test_relative_and_gfile_folders_are_managed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("relative/run", "ram://managed"):
         save(manager_of(folder, 1, keep_best=1), 1, 2, 3, losses=[0, 1, 1])
@@ -179,6 +179,10 @@ def test_relative_paths_graph_mode_and_gfile(tmp_path, monkeypatch):
             f"{folder}/ckpt-3",
         )
         assert not tf.io.gfile.glob(f"{folder}/ckpt-2*")
+
+
+def test_saves_in_graph_mode_are_managed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with tf.Graph().as_default(), tf.compat.v1.Session().as_default() as session:
         manager = manager_of("graph", 1)
         session.run(manager.checkpoint.v.initializer)
@@ -186,7 +190,7 @@ def test_relative_paths_graph_mode_and_gfile(tmp_path, monkeypatch):
     assert on_disk("graph") == [2]
 
 
-def test_the_folder_is_the_one_from_the_start(tmp_path, monkeypatch):
+def test_a_relative_folder_is_unchanged_by_a_chdir(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     manager = manager_of("run", 2)
     save(manager, 1, 2)
@@ -237,7 +241,7 @@ def test_an_evaluator_sees_the_folder_as_it_is_now(tmp_path):
 
 
 @pytest.mark.parametrize("writer", [cio.CheckpointManager, tf.train.CheckpointManager])
-def test_two_names_in_one_folder(tmp_path, writer):
+def test_managers_of_two_names_share_a_folder(tmp_path, writer):
     best, last = (manager_of(tmp_path, 1, writer, checkpoint_name=n) for n in ("best", "ckpt"))
     for value in (1, 2):
         save(best, value)

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from checkpoint_io.manager.records import Entry, Notes, Record
+from checkpoint_io.manager.records import Comments, Entry, Record
 
 RULES = {"latest": 2, "best": 1, "metric": "loss", "maximize": False, "every": None}
 MANAGER = {"name": "a", "held": ["a-1"], "preserved": [], "last_preserved": 4.0, "rules": RULES}
@@ -30,17 +30,17 @@ def test_a_record_that_lacks_a_required_field_is_ignored(field):
 
 @pytest.mark.parametrize("time", [math.nan, math.inf, -math.inf, 10**400, "4"], ids=range(5))
 def test_a_managers_comment_needs_a_finite_time(time):
-    assert not Notes.parse([comment(MANAGER | {"last_preserved": time})]).has("a")
+    assert not Comments.parse([comment(MANAGER | {"last_preserved": time})]).has("a")
 
 
 def test_malformed_rules_leave_the_rest_of_the_comment_valid():
-    parsed = Notes.parse([comment(MANAGER | {"rules": RULES | {"best": "1"}})])
-    assert (parsed.rules("a"), parsed.standing("a", "a-1")) == (None, (True, False))
+    parsed = Comments.parse([comment(MANAGER | {"rules": RULES | {"best": "1"}})])
+    assert (parsed.rules("a"), parsed.status("a", "a-1")) == (None, (True, False))
 
 
 def test_a_rewrite_keeps_the_comments_of_other_managers():
     entry = Entry(Record("b-1", 5.0), stamp=5.0, held=True)
-    parsed = Notes.parse([comment(MANAGER)])
+    parsed = Comments.parse([comment(MANAGER)])
     assert parsed.rewritten("b", re.compile(r"b-\d+"), [entry], 4.0, RULES | {"hours": 1}) == [
         f"shardwright {entry.record.to_json()}",
         comment(MANAGER),

@@ -1,17 +1,15 @@
-"""A run's best checkpoint outlasts slips and damage."""
+"""A run's best checkpoint outlasts mistaken restarts and damage."""
 
 import pytest
-import tensorflow as tf
 
 import checkpoint_io as cio
 
 
 def run(folder, losses, **rules):
     """Saves under each number of `losses`, and returns the numbers that are then on disk."""
-    checkpoint = cio.Checkpoint(v=tf.Variable(1.0))
-    manager = cio.CheckpointManager(checkpoint, folder, **{"max_to_keep": 1, **rules})
+    manager = cio.TreeManager(folder, **{"max_to_keep": 1, **rules})
     for number, loss in losses.items():
-        manager.save(number, metrics={"loss": loss, "error": -loss})
+        manager.save(number, {"v": 1.0}, metrics={"loss": loss, "error": -loss})
     return sorted(int(path.stem[5:]) for path in folder.glob("*.index"))
 
 
@@ -41,10 +39,8 @@ def test_an_average_does_not_reach_back_past_a_new_start(tmp_path):
 
 
 def test_a_best_that_was_saved_twice_in_a_store_stays(moto_store):
-    options = cio.CheckpointOptions(storage_options=moto_store.options)
-    checkpoint = cio.Checkpoint(v=tf.Variable(1.0))
-    manager = cio.CheckpointManager(checkpoint, moto_store.folder, 1, keep_best=1, options=options)
+    manager = cio.TreeManager(moto_store.folder, 1, keep_best=1, storage_options=moto_store.options)
     for number, loss in [(1, 0.2), (1, 0.1), (2, 0.5), (3, 0.6)]:
-        manager.save(number, metrics={"loss": loss})
-    assert manager.best_checkpoint.endswith("ckpt-1")
-    assert cio.verify(manager.best_checkpoint, storage_options=moto_store.options).ok
+        manager.save(number, {"v": 1.0}, metrics={"loss": loss})
+    assert manager.best_step == 1
+    assert cio.verify(f"{moto_store.folder}/ckpt-1", storage_options=moto_store.options).ok

@@ -46,7 +46,7 @@ def test_preservation_is_settled_once_as_each_leaves_the_latest():
     )
 
 
-def test_weights_that_blew_up_are_never_best_and_leave_the_last_finite_ones():
+def test_diverged_weights_are_never_best_and_leave_the_last_finite_ones():
     listed = [
         Entry(Record(str(step), 0, step, {"loss": loss}, finite=step < 4), stamp=step)
         for step, loss in enumerate([1, 2, 3, 0, 0, 0], start=1)

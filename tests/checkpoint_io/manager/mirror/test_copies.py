@@ -1,4 +1,4 @@
-"""What travels, and what becomes of damage."""
+"""Which bytes are copied to a mirror, and what becomes of damage."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ from tests.support.stock import DTYPES, stock_load
 
 @pytest.fixture
 def sent():
-    """A function that gives the bytes that have travelled since it was last called."""
+    """A function that gives the bytes that have been copied since it was last called."""
     with mock.patch.object(sending, "_sum", wraps=sending._sum) as seen:
 
         def count():
@@ -83,7 +83,7 @@ def test_a_save_by_tensorflows_own_ops_is_copied(places):
 
 
 @pytest.mark.parametrize("harm", ["numbers", "strings", "short", "missing", "index"])
-def test_damage_does_not_travel(places, harm, warnings_logged):
+def test_damage_is_not_copied(places, harm, warnings_logged):
     manager = places.manager(1)
     manager.checkpoint.text = tf.Variable("some text")
     save(manager, 1)
@@ -126,7 +126,10 @@ class Training:
 
     def __init__(self, places, **settings):
         options = cio.CheckpointOptions(
-            incremental=True, policy=sp.MaxShardSizePolicy("6MiB"), **settings.pop("options", {})
+            incremental=True,
+            policy=sp.MaxShardSizePolicy("6MiB"),
+            durable=False,
+            **settings.pop("options", {}),
         )
         self.manager = places.manager(1, options=options, **settings)
         self.table = self.manager.checkpoint.table = tf.Variable(noise([3000, 1000], "i4"))
@@ -138,7 +141,7 @@ class Training:
             save(self.manager, step, sync=sync)
 
 
-def test_only_new_files_travel(places, store, sent):
+def test_only_new_files_are_copied(places, store, sent):
     start = functools.partial(
         Training, places, mirror=store.folder, options={"storage_options": store.options}
     )
@@ -204,7 +207,7 @@ def test_a_file_of_the_same_size_with_other_bytes_is_not_reused(places):
 
 
 @pytest.mark.parametrize("found_by", ["copies", "verify"])
-def test_damage_at_the_mirror_is_not_handed_on_for_ever(places, found_by):
+def test_damage_at_the_mirror_is_not_inherited_for_ever(places, found_by):
     training = Training(places)
     training.step(1)
     rot(data_files(f"{places.mirror}/ckpt-1")[1], 3 * MIB)

@@ -21,7 +21,7 @@ def trees(places, *steps):
     return manager
 
 
-def test_any_step_is_restored_from_the_place_that_has_it_whole(places):
+def test_any_step_is_restored_from_the_place_that_has_it_intact(places):
     trees(places, 1, 2, 3, 4)
     flip(data_files(f"{places.local}/ckpt-3")[0])
     assert trees(places).restore(step=3)["w"][0] == 3
@@ -36,7 +36,7 @@ def test_any_step_is_restored_from_the_place_that_has_it_whole(places):
 
 
 @pytest.mark.parametrize("step", [2, 3])
-def test_a_look_at_the_steps_gives_no_right_to_the_mirror(places, step):
+def test_listing_the_steps_does_not_let_a_new_run_replace_the_mirror(places, step):
     trees(places, 1, 2)
     places.wipe()
     manager = trees(places)
@@ -49,7 +49,7 @@ def test_a_look_at_the_steps_gives_no_right_to_the_mirror(places, step):
 
 
 @pytest.mark.parametrize("asked", [{"step": 9}, {"like": {"w": np.zeros(7, int)}}])
-def test_a_restore_that_fails_gives_no_right_to_the_mirror(places, asked):
+def test_a_failed_restore_does_not_let_a_new_run_replace_the_mirror(places, asked):
     trees(places, 2, 3)
     places.wipe()
     before, manager = places.files_in_mirror(), trees(places)
@@ -65,7 +65,7 @@ def fit(places, epochs, after_epoch=lambda epoch: None, **settings):
     """The rate makes the loss grow, so the first epoch is the best. Returns the model."""
     keras.utils.set_random_seed(1)
     model = keras.Sequential([keras.Input([6]), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(1.5), "mse")
+    model.compile(keras.optimizers.SGD(1.5), "mse", run_eagerly=True)  # Tracing would take longer.
     callbacks = [
         cio.ShardedCheckpoint(
             places.local, max_to_keep=1, monitor="loss", mirror=places.mirror, **settings
@@ -100,11 +100,11 @@ def test_fit_raises_at_its_end_if_the_mirror_is_behind(places, preempted):
         if epoch == 1 and preempted:
             signal.raise_signal(signal.SIGTERM)
 
-    heard = []
-    earlier = signal.signal(signal.SIGTERM, lambda *_: heard.append(True))
+    received = []
+    earlier = signal.signal(signal.SIGTERM, lambda *_: received.append(True))
     try:
         with pytest.raises(cio.CheckpointError, match="is not up to date"):
             fit(places, 3, block)
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    assert (on_disk(places.local)[-1], len(heard)) == (3 - preempted, preempted)
+    assert (on_disk(places.local)[-1], len(received)) == (3 - preempted, preempted)

@@ -113,7 +113,7 @@ def test_a_restart_with_other_rules_spares_the_mirrors_best(places):
 
 
 @pytest.mark.parametrize("skew", [0, -1e6])
-def test_a_stale_folder_gives_way_to_a_newer_mirror(places, tmp_path, skew):
+def test_a_restore_prefers_a_newer_mirror_to_a_stale_folder(places, tmp_path, skew):
     save(places.manager(), 1, 2)
     with mock.patch("time.time", lambda real=time.time: real() + skew):
         save(places.resumed(directory=tmp_path / "other"), 3, 4, 5, 6)
@@ -156,7 +156,9 @@ def test_of_two_saves_under_one_name_the_later_counts(places, tmp_path):
     ("there", "skew", "here_since", "expected"),
     [(10, 0, [], 110), (10, -1e6, [], 110), (3, 0, [], 103), (3, 0, [6, 7], 7)],
 )
-def test_two_machines_went_on_from_one_checkpoint(places, there, skew, here_since, expected):
+def test_the_later_of_two_machines_that_resumed_one_checkpoint_wins(
+    places, there, skew, here_since, expected
+):
     save(places.manager(), 1, 2)
     save(places.resumed(mirror=None), 3, 4, 5)
     with mock.patch("time.time", lambda real=time.time: real() + skew):
@@ -181,7 +183,7 @@ def test_a_run_that_went_back_resumes_from_its_lower_step(places):
 
 
 @pytest.mark.parametrize("by_stock", [False, True])
-def test_it_catches_up_with_a_life_that_had_no_mirror(places, by_stock):
+def test_the_mirror_catches_up_with_saves_that_were_made_without_it(places, by_stock):
     save(places.manager(2), 1, 2)
     between = places.manager(2, mirror=None)
     if by_stock:

@@ -79,7 +79,9 @@ def test_a_number_that_is_saved_again_during_its_copy(places, between, warnings_
     assert all("not keeping up" in warning for warning in warnings_logged())
 
 
-def test_an_outage_holds_nothing_up_and_is_made_good(places, moto_store, warnings_logged):
+def test_saves_continue_during_an_outage_and_are_copied_after_it(
+    places, moto_store, warnings_logged
+):
     is_down = threading.Event()
     with (
         loopback.Proxy(
@@ -117,7 +119,7 @@ def test_a_missing_bucket_is_not_an_empty_mirror(places, moto_store):
         places.resumed(mirror="s3://no-such-bucket/run", options=options)
 
 
-def test_it_catches_up_after_a_restart_without_being_asked(places):
+def test_the_mirror_catches_up_after_a_restore_without_a_sync(places):
     save(places.manager(1, keep_best=1, mirror=None), 1, 2, 3, losses={1: 0.1, 2: 0.5, 3: 0.5})
     manager = places.resumed(1)  # The folder's rules stand until this one saves.
     eventually(lambda: len(list(places.mirror.glob("*.index"))) == 2)
@@ -165,8 +167,8 @@ def test_a_vanished_best_is_not_taken_for_damaged(places):
     assert [*places.in_mirror()] == [1, 3]
 
 
-@pytest.mark.parametrize("sign", ["fstab", "root", "link", "note"])
-def test_a_mount_point_with_nothing_mounted(places, tmp_path, monkeypatch, sign):
+@pytest.mark.parametrize("sign", ["fstab", "root", "link", "remembered"])
+def test_a_mount_point_with_nothing_mounted_is_refused(places, tmp_path, monkeypatch, sign):
     point = tmp_path / "mnt" / "my disk"
     point.parent.mkdir()
     if sign == "link":
@@ -179,8 +181,8 @@ def test_a_mount_point_with_nothing_mounted(places, tmp_path, monkeypatch, sign)
         monkeypatch.setattr(mounts, "FSTAB", tmp_path / "fstab")
     if sign == "root":
         monkeypatch.setattr(mounts, "MOUNT_ROOTS", [str(point.parent)])
-    mirror = point if sign in ("fstab", "note") else point / "run"
-    if sign == "note":
+    mirror = point if sign in ("fstab", "remembered") else point / "run"
+    if sign == "remembered":
         with mock.patch("os.path.ismount", lambda path: str(path) in ("/", str(point))):
             save(places.manager(mirror=mirror), 1)
         point.rename(tmp_path / "unmounted")
@@ -239,9 +241,9 @@ def test_a_mirror_that_vanishes_after_a_restore_is_not_made_anew(places):
     assert not places.mirror.exists()
 
 
-def test_a_folder_that_takes_no_note_is_copied(places, warnings_logged):
-    (places.local / mounts.NOTE).mkdir(parents=True)
-    with mock.patch.object(mounts.Mount, "_noted", return_value=None):
+def test_copies_continue_if_the_mount_cannot_be_remembered(places, warnings_logged):
+    (places.local / mounts.FILE_NAME).mkdir(parents=True)
+    with mock.patch.object(mounts.Mount, "_stored", return_value=None):
         save(places.resumed(), 1, 2)
     assert places.in_mirror() == {1: 1, 2: 2}
     assert ["may not notice" in warning for warning in warnings_logged()] == [True]
@@ -315,7 +317,7 @@ def test_ctrl_c_ends_the_wait_and_a_handler_may_save(places):
     assert value(places.resumed()) == 2
 
 
-def test_a_copy_gives_way_to_a_save_but_not_for_ever(places):
+def test_a_copy_pauses_for_a_save_for_a_limited_time(places):
     manager = places.manager()
     with throttle.saving():
         with mock.patch.object(throttle, "_FIRST_ALLOWANCE", 0.02):

@@ -135,9 +135,9 @@ class Worker(Savable):
         self.value = int(cio.load(prefix)["w"])
 
 
-def test_the_leader_copies_and_tells_the_others(places, monkeypatch):
-    # Threads stand for processes here, each of which has the background lane to itself.
-    monkeypatch.setattr(background._lane, "turn", contextlib.nullcontext())
+def test_the_leader_copies_and_shares_the_outcome_with_the_team(places, monkeypatch):
+    # Threads stand for processes here, each of which has the queue of saves to itself.
+    monkeypatch.setattr(background._queue, "lock", contextlib.nullcontext())
 
     def on_all(action):
         with concurrent.futures.ThreadPoolExecutor(2) as pool:

@@ -36,7 +36,7 @@ def fit(places, losses, tag=0, **settings):
     model.fit(np.zeros((1, 1)), np.zeros(1), epochs=len(losses), callbacks=callbacks, verbose=0)
 
 
-def shipped(folder, which="best"):
+def loaded_weight(folder, which="best"):
     cio.load_weights(model := new_model(), folder, which)
     return model.get_weights()[0].item()
 
@@ -47,9 +47,11 @@ def across_a_wipe(places, **settings):
     fit(places, LOSSES, **settings)
 
 
-def test_the_folder_does_not_pass_off_its_best_as_the_runs(places, capsys, warnings_logged):
+def test_readers_of_the_folder_learn_that_the_best_is_in_the_mirror(
+    places, capsys, warnings_logged
+):
     across_a_wipe(places)
-    assert shipped(places.local) == 2
+    assert loaded_weight(places.local) == 2
     assert cio.TreeManager(places.local, 2, metric="own_loss").best_step == 5
     assert "only its mirror has" in warnings_logged()[-1]
     with pytest.raises(cio.CheckpointError, match=r"only its mirror has .*ckpt-2"):
@@ -60,45 +62,45 @@ def test_the_folder_does_not_pass_off_its_best_as_the_runs(places, capsys, warni
     assert "only its mirror has" in err
 
     fit(places, [*LOSSES, 0], monitor=None)
-    assert shipped(places.local) == 2
+    assert loaded_weight(places.local) == 2
     away = places.mirror.rename(places.mirror.with_name("away"))
     with pytest.raises(cio.CheckpointError, match="That save is no longer there"):
-        shipped(places.local)
+        loaded_weight(places.local)
     shutil.copytree(away, places.local, dirs_exist_ok=True)
-    assert shipped(places.local) == 2
+    assert loaded_weight(places.local) == 2
 
 
-def test_a_folder_with_no_score_of_its_own(places):
+def test_a_folder_with_no_score_finds_the_best_in_the_mirror(places):
     across_a_wipe(places, save_best_only=True, max_to_keep=1)
-    assert shipped(places.local) == 2
+    assert loaded_weight(places.local) == 2
 
 
-def test_a_restart_that_saves_nothing(places, tmp_path):
+def test_a_restart_that_saves_nothing_still_points_to_the_mirror(places, tmp_path):
     fit(places, LOSSES[:1])
     shutil.copytree(places.local, tmp_path / "stale")
     fit(places, LOSSES)
     places.wipe()
     (tmp_path / "stale").rename(places.local)
     fit(places, LOSSES)
-    assert (shipped(places.local), shipped(places.local, "latest")) == (2, 7)
+    assert (loaded_weight(places.local), loaded_weight(places.local, "latest")) == (2, 7)
     with pytest.raises(cio.CheckpointError, match=r"only its mirror has .*ckpt-7"):
         cio.average(places.local, tmp_path / "mean", last=1)
     fit(places, [0.5, 0.3], tag=100, mirror=None)  # It goes on from the stale folder alone.
-    assert (shipped(places.local), shipped(places.local, "latest")) == (102, 102)
+    assert (loaded_weight(places.local), loaded_weight(places.local, "latest")) == (102, 102)
 
 
-def test_a_restore_leaves_the_note_before_any_copy(places):
+def test_a_restore_writes_the_mirror_only_file_before_any_copy(places):
     fit(places, LOSSES[:4])
     places.wipe()
     with stalled():
         cio.TreeManager(places.local, 2, mirror=places.mirror).restore()
-        assert shipped(places.local) == 2
+        assert loaded_weight(places.local) == 2
 
 
-def test_a_fresh_start_without_the_mirror_outdates_the_note(places):
+def test_a_fresh_start_without_the_mirror_outdates_the_mirror_only_file(places):
     across_a_wipe(places)
     fit(places, [0.9, 0.7, 0.8], tag=100, resume=False, mirror=None)
-    assert shipped(places.local) == 102
+    assert loaded_weight(places.local) == 102
 
 
 def test_a_stale_disk_does_not_revive_what_a_fresh_start_discarded(places, tmp_path):
@@ -109,4 +111,4 @@ def test_a_stale_disk_does_not_revive_what_a_fresh_start_discarded(places, tmp_p
     places.wipe()
     (tmp_path / "stale").rename(places.local)
     fit(places, losses, tag=100)
-    assert (shipped(places.local), shipped(places.mirror)) == (104, 104)
+    assert (loaded_weight(places.local), loaded_weight(places.mirror)) == (104, 104)
