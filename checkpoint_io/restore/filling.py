@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -16,10 +15,10 @@ from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.parallel import run_jobs
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.transfer.targets import (
-    Composite,
+    Delegated,
+    FillPlan,
     InPlace,
     Match,
-    OnDevice,
     Piecewise,
     Request,
     Target,
@@ -34,39 +33,12 @@ from sharding_policies.geometry import Box
 _STRING_OVERHEAD = 128
 _ARRAY_OVERHEAD = 512
 _MOST_HOSTS_AT_ONCE = 64
-# Two restores that filled one buffer would leave a mixture, and each fail its checksums.
+# Two restores that filled one buffer would leave a mixture, and both would fail their checksums.
 _filling = threading.RLock()
 
 
-class Delegated(Target):
-    """A target whose own host reads the files, so that no value passes through this process."""
-
-    host: str
-
-    @abc.abstractmethod
-    def verify(self, reader: Reader) -> None:
-        """Has the host check the checksums of what it will read."""
-
-    @abc.abstractmethod
-    def fill(self, reader: Reader) -> None:
-        """Has the host read its values."""
-
-
-def _on_their_hosts(targets: Sequence[Target], action: Callable[[Delegated], None]) -> None:
-    by_host: dict[str, list[Delegated]] = {}
-    for target in targets:
-        if isinstance(target, Delegated):
-            by_host.setdefault(target.host, []).append(target)
-
-    def work(own: list[Delegated], _: object) -> None:
-        for target in own:
-            action(target)
-
-    run_jobs(by_host.values(), work, _MOST_HOSTS_AT_ONCE)
-
-
 def fill_new(reader: Reader, targets: Sequence[Target]) -> None:
-    """Fills targets that nobody sees unless all goes well, so that no pass need come first."""
+    """Fills targets that are discarded on failure, and so need no checksum pass by default."""
     fill(reader, targets, bool(reader.settings.verify_first), [])
 
 
@@ -95,32 +67,47 @@ def fill_live(reader: Reader, targets: Sequence[Target]) -> None:
 def fill(reader: Reader, targets: Sequence[Target], verify: bool, changed: list[Target]) -> None:
     """Checks the files, and with `verify` all checksums, and only then fills the targets.
 
-    Each target is noted in `changed` as it is touched.
+    Each target is appended to `changed` just before it changes.
     """
 
-    def fill_there(target: Delegated) -> None:
+    def fill_remotely(target: Delegated[Reader]) -> None:
         changed.append(target)
         target.fill(reader)
 
-    batches = _batches(reader, targets)
-    meter = _check(reader, targets, batches[0], verify)
-    _fill(reader, targets, batches, meter, changed)
-    _on_their_hosts(targets, fill_there)
+    plan = FillPlan(targets)
+    batches = _batches(reader, plan.whole)
+    meter = _check(reader, targets, batches[0], plan.delegated, verify)
+    _fill_locally(reader, plan, batches, meter, changed)
+    _run_by_host(plan.delegated, fill_remotely)
     meter.finish()
 
 
-def _batches(reader: Reader, targets: Sequence[Target]) -> list[list[Whole]]:
-    """The whole targets, in groups that are staged together. The first is within the limit."""
+def _run_by_host(
+    targets: Sequence[Delegated[Reader]], action: Callable[[Delegated[Reader]], None]
+) -> None:
+    """Applies `action` to the targets of each host in order, and to the hosts in parallel."""
+    by_host: dict[str, list[Delegated[Reader]]] = {}
+    for target in targets:
+        by_host.setdefault(target.host, []).append(target)
+
+    def work(host: str, _: object) -> None:
+        for target in by_host[host]:
+            action(target)
+
+    run_jobs(by_host, work, _MOST_HOSTS_AT_ONCE)
+
+
+def _batches(reader: Reader, targets: Sequence[Whole]) -> list[list[Whole]]:
+    """Groups targets to be staged together. The first group, maybe empty, fits the budget."""
     batches: list[list[Whole]] = [[]]
     staged, limit = 0, reader.settings.budget.batch
     for target in targets:
-        if isinstance(target, Whole):
-            cost = sum(_cost(reader, match, box) + _ARRAY_OVERHEAD for match, box in target.parts)
-            if staged + cost > limit:
-                batches.append([])
-                staged = 0
-            batches[-1].append(target)
-            staged += cost
+        cost = sum(_cost(reader, match, box) + _ARRAY_OVERHEAD for match, box in target.parts)
+        if staged + cost > limit:
+            batches.append([])
+            staged = 0
+        batches[-1].append(target)
+        staged += cost
     return batches
 
 
@@ -129,71 +116,79 @@ def _requests(targets: Iterable[Target]) -> list[Request]:
 
 
 def _check(
-    reader: Reader, targets: Sequence[Target], first: Sequence[Whole], verify: bool
+    reader: Reader,
+    targets: Sequence[Target],
+    first_batch: Sequence[Whole],
+    delegated: Sequence[Delegated[Reader]],
+    verify: bool,
 ) -> Meter:
-    """Checks all but the first batch, which is read before anything changes in any case."""
-    skipped = set(map(id, first))
-    rest = [target for target in targets if id(target) not in skipped]
-    wanted = _requests(target for target in rest if not isinstance(target, Delegated))
-    reader.check(_requests(target for target in rest if isinstance(target, Delegated)))
+    """Checks all but the first batch, which is read whole before anything changes."""
+    skipped = set(map(id, [*first_batch, *delegated]))
+    requests = _requests(target for target in targets if id(target) not in skipped)
+    reader.check(_requests(delegated))
     total = 0
     if reader.settings.progress is not None:
-        reads = [*_requests(first), *wanted * (1 + verify)]
+        passes = 2 if verify else 1
+        reads = [*_requests(first_batch), *requests * passes]
         total = sum(reader.stored_bytes(key, box) for key, box, _ in reads)
     meter = Meter(reader.settings.progress, total)
     if verify:
-        reader.read(wanted, meter, repeats=1)
-        _on_their_hosts(rest, lambda target: target.verify(reader))
+        reader.read(requests, meter, repeats=1)
+        _run_by_host(delegated, lambda target: target.verify(reader))
     else:
-        reader.check(wanted)
+        reader.check(requests)
     return meter
 
 
-def _fill(
+def _fill_locally(
     reader: Reader,
-    targets: Sequence[Target],
+    plan: FillPlan,
     batches: Sequence[Sequence[Whole]],
     meter: Meter,
     changed: list[Target],
 ) -> None:
+    """Fills all of a plan's targets but the delegated ones."""
     budget = reader.settings.budget
     for batch in batches:
         with budget.holding(2 * budget.batch):  # With the framework's copy.
             _fill_batch(reader, batch, meter, changed)
 
-    in_place = [target for target in targets if isinstance(target, InPlace)]
-    changed += in_place
-    requests = [
-        r for t in in_place for match, box in t.parts for r in match.requests(box, t.memory())
-    ]
-    reader.read(requests, meter, repeats=0)
-    del requests
-    for lender in in_place:
-        lender.finish()
+    changed += plan.in_place
+    _fill_in_place(reader, plan.in_place, meter)
 
     upload(
-        [target for target in targets if isinstance(target, OnDevice)],
-        lambda wanted, threads: reader.read(wanted, meter, threads=threads, repeats=0),
+        plan.on_device,
+        lambda requests, threads: reader.read(requests, meter, threads=threads, repeats=0),
         reader.location.storage.read_threads,
         budget,
         changed.append,
     )
 
-    for target in targets:
-        if isinstance(target, Piecewise):
-            changed.append(target)
-            with budget.holding(2 * budget.batch):
-                _fill_piecewise(reader, target, meter, budget.batch)
+    for target in plan.piecewise:
+        changed.append(target)
+        with budget.holding(2 * budget.batch):
+            _fill_piecewise(reader, target, meter, budget.batch)
 
-    composites = [target for target in targets if isinstance(target, Composite)]
-    together = [composite for composite in composites if not composite.opens_alone]
-    for group in filter(None, [*([each] for each in composites if each.opens_alone), together]):
-        inner = [target for composite in group for target in composite.open()]
-        _fill(reader, inner, _batches(reader, inner), meter, [])
-        del inner  # They hold buffers, which `close` hands over.
+    groups = [[composite] for composite in plan.composite if composite.opens_alone]
+    if together := [composite for composite in plan.composite if not composite.opens_alone]:
+        groups.append(together)
+    for group in groups:
+        inner = FillPlan(target for composite in group for target in composite.open())
+        _fill_locally(reader, inner, _batches(reader, inner.whole), meter, [])
+        del inner  # Its targets hold buffers, which `close` hands over.
         for composite in group:
             changed.append(composite)
             composite.close()
+
+
+def _fill_in_place(reader: Reader, targets: Sequence[InPlace], meter: Meter) -> None:
+    requests = [
+        r for t in targets for match, box in t.parts for r in match.requests(box, t.memory())
+    ]
+    reader.read(requests, meter, repeats=0)
+    del requests  # They share the memory that `finish` hands over.
+    for target in targets:
+        target.finish()
 
 
 def _cost(reader: Reader, match: Match, box: Box) -> int:

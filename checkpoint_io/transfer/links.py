@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from sharding_policies import dtypes, geometry, log
 from sharding_policies.geometry import Box
 
 Result = TypeVar("Result")
+Buffer: TypeAlias = Any  # An array on one device: a `tf.Tensor` or a `jax.Array`.
 
 
 class Room(NamedTuple):

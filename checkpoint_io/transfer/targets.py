@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.bundle.strings import Packed
-from checkpoint_io.transfer.links import Link
+from checkpoint_io.transfer.links import Buffer, Link
 from checkpoint_io.transfer.sources import objects
 from sharding_policies import geometry
 from sharding_policies.dtypes import DType
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo
+
+AnyReader = TypeVar("AnyReader")  # `restore.reader.Reader`, which this layer cannot import.
 
 
 class Request(NamedTuple):
@@ -33,7 +35,7 @@ class Request(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Match:
-    """A stored tensor, and the key, dtype and full shape that it arrives in."""
+    """A stored tensor, and the key, dtype and full shape that it is restored with."""
 
     key: str
     stored: StoredTensor
@@ -43,12 +45,12 @@ class Match:
 
     @classmethod
     def as_stored(cls, stored: StoredTensor) -> Match:
-        """A tensor with nothing changed."""
+        """The match of a tensor that is restored as it was stored."""
         return cls(stored.key, stored, stored.dtype, stored.shape)
 
     @property
     def box(self) -> Box:
-        """All of the target."""
+        """The box of the whole target."""
         return geometry.whole(self.shape)
 
     def stored_part(self, box: Box) -> Box | None:
@@ -58,7 +60,7 @@ class Match:
         return geometry.intersect(box, geometry.whole(self.stored.shape))
 
     def requests(self, box: Box, out: NDArray[Any] | None = None) -> list[Request]:
-        """The reads that fill `out` with a target box. Zeroes what a resize adds, if asked to."""
+        """The reads that fill `out` with a target box. Zeroes new elements unless it `keeps`."""
         part = self.stored_part(box)
         if out is not None and part is not box and part != box:
             if not self.keeps:
@@ -81,34 +83,51 @@ def _zero_outside(out: NDArray[Any], kept: Sequence[int]) -> None:
 
 
 class Target(abc.ABC):
-    """Something that takes a box of one or more matched tensors."""
+    """The destination of a box of one or more matched tensors.
+
+    Each kind of target is one way to fill memory. A framework's adapter derives from one kind.
+    """
 
     parts: Sequence[tuple[Match, Box]]
 
+    @abc.abstractmethod
+    def add_to(self, plan: FillPlan) -> None:
+        """Adds the target to the stage of a plan that fills it."""
+
+    def stack_key(self) -> Hashable | None:
+        """A key shared by tiny targets that their framework can fill as one stack, or None."""
+        return None
+
     def abort(self) -> bool:
-        """Leaves the target usable after a failed restore. Returns whether that has changed it."""
+        """Leaves the target usable after a failed restore. Returns whether this changed it."""
         return False
 
 
+class FillPlan:
+    """Targets by the stage that fills them. The stages run in the order of the attributes."""
+
+    def __init__(self, targets: Iterable[Target]) -> None:
+        self.whole: list[Whole] = []
+        self.in_place: list[InPlace] = []
+        self.on_device: list[OnDevice] = []
+        self.piecewise: list[Piecewise] = []
+        self.composite: list[Composite] = []
+        self.delegated: list[Delegated[Any]] = []
+        for target in targets:
+            target.add_to(self)
+
+
 class ArrayTarget(Target):
-    """A target that makes a new array."""
+    """A target that makes a new array, in any framework."""
 
     array: Any
 
 
-class InPlace(Target):
-    """A target that lends its own host memory, for one part."""
-
-    @abc.abstractmethod
-    def memory(self) -> NDArray[Any]:
-        """The array to fill. It is asked for only once everything has been checked."""
-
-    def finish(self) -> None:
-        """Follows the filling."""
-
-
 class Whole(Target):
-    """A target that takes all its parts at once."""
+    """A target that takes all its parts at once, as new arrays on the host."""
+
+    def add_to(self, plan: FillPlan) -> None:
+        plan.whole.append(self)
 
     def present(self, part: int) -> NDArray[Any] | None:
         """The present values of a part, for a resize that keeps them."""
@@ -119,19 +138,18 @@ class Whole(Target):
         """Accepts an array for each part."""
 
 
-class Piecewise(Target):
-    """A target that takes one part a piece at a time, such as a mirrored variable."""
+class InPlace(Target):
+    """A target with one part, which is read straight into the target's own host memory."""
+
+    def add_to(self, plan: FillPlan) -> None:
+        plan.in_place.append(self)
 
     @abc.abstractmethod
-    def take(self, box: Box, values: NDArray[Any]) -> None:
-        """Accepts the values of one box."""
-
-    def take_strings(self, box: Box, strings: Packed) -> None:
-        """Accepts one box of strings. A target may have a faster way than through objects."""
-        self.take(box, objects(strings.elements(), box.shape))
+    def memory(self) -> NDArray[Any]:
+        """The array to fill. Called only once everything has been checked."""
 
     def finish(self) -> None:
-        """Follows the last piece."""
+        """Called once the array is filled."""
 
 
 class OnDevice(Target):
@@ -139,40 +157,81 @@ class OnDevice(Target):
 
     links: Sequence[Link]  # One for each part.
 
+    def add_to(self, plan: FillPlan) -> None:
+        plan.on_device.append(self)
+
     def present(self, part: int) -> NDArray[Any] | None:
-        """The present values of a part that comes whole, for a resize that keeps them."""
+        """The present values of a part that is sent whole, for a resize that keeps them."""
         return None
 
     @abc.abstractmethod
-    def take(self, part: int, box: Box, buffer: Any) -> None:
-        """Accepts a whole part or a tile of one. Calls for one part come one at a time."""
+    def take(self, part: int, box: Box, buffer: Buffer) -> None:
+        """Accepts a whole part or a tile. Calls for the same part never overlap."""
 
     @abc.abstractmethod
     def finish(self) -> None:
-        """Follows the last tile of the last part."""
+        """Called after the last tile of the last part."""
+
+
+class Piecewise(Target):
+    """A target with one part, which it takes a box at a time, such as a mirrored variable."""
+
+    def add_to(self, plan: FillPlan) -> None:
+        plan.piecewise.append(self)
+
+    @abc.abstractmethod
+    def take(self, box: Box, values: NDArray[Any]) -> None:
+        """Accepts the values of a box."""
+
+    def take_strings(self, box: Box, strings: Packed) -> None:
+        """Accepts a box of strings. A target may have a faster way than through Python objects."""
+        self.take(box, objects(strings.elements(), box.shape))
+
+    def finish(self) -> None:
+        """Called after the last box."""
 
 
 class Composite(Target):
-    """A target that is built from others."""
+    """A target that is built from inner targets."""
 
-    # Whether it must be closed before the next is opened, since it holds spare memory meanwhile.
+    # Whether it must be closed before the next is opened, since it holds extra memory while open.
     opens_alone = True
+
+    def add_to(self, plan: FillPlan) -> None:
+        plan.composite.append(self)
 
     @abc.abstractmethod
     def open(self) -> Sequence[Target]:
-        """Makes the targets that take its parts."""
+        """Makes the inner targets."""
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Follows their filling."""
+        """Called once the inner targets are filled."""
+
+
+class Delegated(Target, Generic[AnyReader]):
+    """A target whose own host reads the files, so that no value passes through this process."""
+
+    host: str
+
+    def add_to(self, plan: FillPlan) -> None:
+        plan.delegated.append(self)
+
+    @abc.abstractmethod
+    def verify(self, reader: AnyReader) -> None:
+        """Has the host verify the checksums of the pieces that it will read."""
+
+    @abc.abstractmethod
+    def fill(self, reader: AnyReader) -> None:
+        """Has the host read the target's values."""
 
 
 class NewArray(InPlace, ArrayTarget):
-    """A NumPy array that is allocated once its size is known to be backed by the files."""
+    """A NumPy array that is allocated only once the files are known to be long enough for it."""
 
     array: NDArray[Any]
 
-    def __init__(self, match: Match, box: Box, present: Any = None) -> None:
+    def __init__(self, match: Match, box: Box, present: ArrayLike | None = None) -> None:
         self.parts = [(match, box)]
         self._present = present
 
@@ -182,10 +241,11 @@ class NewArray(InPlace, ArrayTarget):
         return self.array
 
 
-def blank_array(match: Match, box: Box, present: Any) -> NDArray[Any]:
+def blank_array(match: Match, box: Box, present: ArrayLike | None) -> NDArray[Any]:
+    """A new array to read a box into. It starts as `present` if a resize keeps any elements."""
     if not match.keeps or match.stored_part(box) == box:
         return np.empty(box.shape, match.dtype.numpy)
-    if present is None:  # It is being created, so there is nothing to keep.
+    if present is None:  # The variable is being created, so there is nothing to keep.
         return (
             np.full(box.shape, b"", object)
             if not match.dtype.itemsize

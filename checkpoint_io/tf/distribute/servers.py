@@ -12,7 +12,6 @@ import tensorflow as tf
 from checkpoint_io.bundle import entries
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.errors import CheckpointError, Fault
-from checkpoint_io.restore.filling import Delegated
 from checkpoint_io.restore.reader import BundleReader, Damage, Reader
 from checkpoint_io.runtime.parallel import run_jobs, run_with_timeout
 from checkpoint_io.runtime.settings import Settings
@@ -26,7 +25,7 @@ from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.sources import TensorSource
 from checkpoint_io.tf.variables.targets import draft_of, hand_over
 from checkpoint_io.transfer.sources import Source
-from checkpoint_io.transfer.targets import Match
+from checkpoint_io.transfer.targets import Delegated, Match
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import format_spec
 from sharding_policies.tf.adapter import task_of
@@ -160,7 +159,7 @@ class ServerWriter:
         return tensors.to_tensor(source.read(box), tf.as_dtype(source.info.dtype))
 
 
-class ServerTarget(Delegated):
+class ServerTarget(Delegated[Reader]):
     """A variable whose server reads the stored pieces, each whole, and copies what it needs."""
 
     def __init__(self, holding: Holding, match: Match, box: Box, in_place: bool) -> None:

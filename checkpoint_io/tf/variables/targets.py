@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -52,13 +52,12 @@ def variable_target(holding: Holding, match: Match, box: Box, in_place: bool = T
 def stack_tiny(targets: Sequence[Target]) -> list[Target]:
     """Joins tiny variables of one dtype and shape: making a tensor costs as much as assigning."""
     others: list[Target] = []
-    alike: dict[tuple[str, tuple[int, ...]], list[_Assigned]] = {}
+    alike: dict[Hashable, list[_Assigned]] = {}
     for target in targets:
-        if isinstance(target, _Assigned) and target.is_tiny():
-            ((match, box),) = target.parts
-            alike.setdefault((match.dtype.name, box.shape), []).append(target)
-        else:
+        if (key := target.stack_key()) is None:
             others.append(target)
+        else:
+            alike.setdefault(key, []).append(cast("_Assigned", target))
     stacked: list[Target] = []
     for group in alike.values():
         end = len(group) - len(group) % _STACK
@@ -117,9 +116,11 @@ class _Assigned(_Variable, Whole):
         for handle in self._holding.handles:
             internals.assign_variable_op(handle, tensor)
 
-    def is_tiny(self) -> bool:
+    def stack_key(self) -> Hashable | None:
         dtype = self.parts[0][0].dtype
-        return dtype.name in _STACKABLE and self._box.size * dtype.itemsize <= _TINY_BYTES
+        if dtype.name in _STACKABLE and self._box.size * dtype.itemsize <= _TINY_BYTES:
+            return dtype.name, self._box.shape
+        return None
 
 
 class _Stacked(Whole):
