@@ -68,7 +68,7 @@ def cluster(folder):
                 pieces.append((entry.tensor, piece))
             files += 1
         loads.append(sum(piece.size for _, piece in pieces))
-        reports.append(json.dumps(encode(by_tensor(layout.tensors, pieces), turns=())))
+        reports.append(json.dumps(encode(by_tensor(layout.tensors, pieces), phases=())))
     transaction = location.storage.begin(location.path, files, durable=True)
     for shard in range(files):
         transaction.create(shard, 0).discard()

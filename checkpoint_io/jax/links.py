@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.runtime.parallel import Bytes
-from checkpoint_io.transfer.links import Link, Room, once, passes, random_bits
+from checkpoint_io.transfer.links import FreeMemory, Link, once, passes_probe, random_bits
 
 # One compiled call copies so many alike buffers for less than the cost of three single copies.
 _COPIES_AT_ONCE = 16
@@ -140,9 +140,9 @@ class JaxLink(Link):
         memory.owner = view
         return np.frombuffer(memory, np.uint8)
 
-    def _check(self, trial: Callable[[], bool]) -> bool:
+    def _check(self, probe: Callable[[], bool]) -> bool:
         what = f"Copying through the pinned memory of {self.name}"
-        return passes(what, "Copies go through ordinary memory, which is slower.", trial)
+        return passes_probe(what, "Copies go through ordinary memory, which is slower.", probe)
 
     def _try_fetching(self) -> bool:
         # A device may lay out narrow types, and odd shapes, in a way of its own.
@@ -158,16 +158,16 @@ class JaxLink(Link):
         staging[:] = 0
         return self._fetch(buffers, None)[0].tobytes() == values.tobytes()
 
-    def room(self) -> Room:
+    def free_memory(self) -> FreeMemory:
         if self.is_heap:
-            return Room(math.inf, math.inf)
+            return FreeMemory(math.inf, math.inf)
         stats = {} if self._is_offloaded else self._device.memory_stats() or {}
         if not (limit := stats.get("bytes_limit")):
-            return Room(math.inf, 0)
+            return FreeMemory(math.inf, 0)
         # A TPU sets memory aside for its programs, outside of what is in use.
         now = stats["bytes_in_use"] + stats.get("bytes_reserved", 0)
         peak = stats.get("peak_bytes_in_use", limit) + stats.get("peak_bytes_reserved", 0)
-        return Room(limit - now, limit - peak)
+        return FreeMemory(limit - now, limit - peak)
 
     def duplicate(self, buffers: Sequence[Any]) -> list[Any | None]:
         alike: dict[Any, list[int]] = {}

@@ -1,4 +1,4 @@
-"""Carries out planned reads: fetch the bytes, check them, hand them to the arrays."""
+"""Carries out planned reads: fetch the bytes, check them, copy them to their destinations."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ from sharding_policies.geometry import Box
 
 _MISMATCH = "checksum mismatch"
 VANISHED = "it shrank or vanished"
-# Filling the page cache holds up only a disk that is faster than this, in bytes a second. A slower
+# Filling the page cache slows only a disk that is faster than this, in bytes a second. A slower
 # one is read through the cache, which then serves the next load too.
 _FAST_DISK = 1 << 30
-# A way is judged by the median of so many reads for each thread, since one stall delays them all.
+# A speed is the median of this many reads for each thread, since one stall delays all threads.
 _SAMPLES = 3
 
 
 class ReadFailure(NamedTuple):
-    """Something wrong with a box of a piece."""
+    """A box of a piece that could not be read, and why."""
 
     read: PieceRead
     box: Box
@@ -46,46 +46,49 @@ OnFailure = Callable[[ReadFailure], None]
 
 
 class Bypass:
-    """Times the reads of bytes that the cache lacks. Threads share it."""
+    """Chooses between the page cache and direct I/O, by timing uncached reads. Thread-safe."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._enough = threads, _SAMPLES * threads
+        self._threads, self._sample_count = threads, _SAMPLES * threads
         # The latest speeds, as if every thread read as fast.
-        self._through = collections.deque[float](maxlen=self._enough)
-        self._past = collections.deque[float](maxlen=self._enough)
+        self._cached_speeds = collections.deque[float](maxlen=self._sample_count)
+        self._direct_speeds = collections.deque[float](maxlen=self._sample_count)
 
     def pays(self, repeats: int) -> bool:
-        """Whether to go past the cache for bytes that will be read `repeats` more times."""
+        """Whether direct I/O is faster for bytes that will be read `repeats` more times."""
         least: float = _FAST_DISK
         if repeats:
-            if len(self._through) < self._enough:
+            if len(self._cached_speeds) < self._sample_count:
                 return False
-            least = max(least, (repeats + 1) * statistics.median(self._through.copy()))
-        return len(self._past) < self._enough or statistics.median(self._past.copy()) >= least
+            least = max(least, (repeats + 1) * statistics.median(self._cached_speeds.copy()))
+        return (
+            len(self._direct_speeds) < self._sample_count
+            or statistics.median(self._direct_speeds.copy()) >= least
+        )
 
     @contextlib.contextmanager
-    def timing(self, nbytes: int, is_past: bool) -> Iterator[None]:
-        """Takes note of one read."""
+    def timing(self, nbytes: int, is_direct: bool) -> Iterator[None]:
+        """Records the speed of the read in the `with` block."""
         start = time.perf_counter()
         yield
         speed = nbytes * self._threads / (time.perf_counter() - start)
-        (self._past if is_past else self._through).append(speed)
+        (self._direct_speeds if is_direct else self._cached_speeds).append(speed)
 
 
 class Fetcher:
-    """Reads for one checkpoint. Threads share it."""
+    """Reads and checks the bytes of one checkpoint. Thread-safe."""
 
     def __init__(self, storage: Storage, data_path: Callable[[int], str]) -> None:
         self._storage = storage
         self._data_path = data_path
-        self._crowd = SmallStepLock()
+        self._small_step_lock = SmallStepLock()
         self._checked: set[tuple[StoredPiece, Hashable]] = set()
         # The lengths of the last large string piece, which is often read in many parts.
         self._framing: tuple[StoredPiece, strings.Framing] | None = None
         self._bypass = Bypass(storage.read_threads)
 
     def trusts(self, read: PieceRead) -> bool:
-        """Whether a part is wanted of a piece that has only one checksum, and has passed it."""
+        """Whether a read is of part of a piece that has already passed its only checksum."""
         return (read.piece, read.version) in self._checked and (
             read.excerpt is not None
             or sum(wanted.box.size for wanted in read.destinations) < read.piece.box.size
@@ -107,12 +110,14 @@ class Fetcher:
             is_small = first.stop - first.start <= checksums.BLOCK_BYTES
             if len(group) > 1 or is_small or first.read.tensor.dtype.itemsize:
                 views = self._read(path, group, scratch, repeats)
-            with self._crowd.guard(len(group)):
+            with self._small_step_lock.guard(len(group)):
                 for chunk, view in zip(group, views, strict=True):
                     if view is not None and chunk.read.tensor.dtype.itemsize:
-                        _take_numbers(chunk, view, on_failure)
+                        _decode_numbers(chunk, view, on_failure)
                     else:
-                        self._take_objects(chunk.read, self._reader(path, chunk, view), on_failure)
+                        self._decode_objects(
+                            chunk.read, self._reader(path, chunk, view), on_failure
+                        )
         except (FileNotFoundError, EOFError) as error:
             fault = Fault.SHORT if isinstance(error, EOFError) else Fault.MISSING
             for chunk in group:
@@ -140,12 +145,12 @@ class Fetcher:
             or size < checksums.BLOCK_BYTES // 4
             or not self._storage.is_uncached(path, origin + size // 2)
         ):
-            return self._read_plainly(path, group, scratch)
-        is_past = self._bypass.pays(repeats)
-        with self._bypass.timing(size, is_past):
-            return (self._read_afresh if is_past else self._read_plainly)(path, group, scratch)
+            return self._read_cached(path, group, scratch)
+        is_direct = self._bypass.pays(repeats)
+        with self._bypass.timing(size, is_direct):
+            return (self._read_direct if is_direct else self._read_cached)(path, group, scratch)
 
-    def _read_afresh(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes]:
+    def _read_direct(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes]:
         """Reads into `scratch`, since no target is aligned as direct I/O needs, and copies."""
         origin = group[0].start
         data = self._storage.read_from_storage(path, origin, group[-1].stop - origin, scratch)
@@ -155,7 +160,7 @@ class Fetcher:
                 chunk.direct[:] = view
         return views
 
-    def _read_plainly(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes]:
+    def _read_cached(self, path: str, group: Sequence[Chunk], scratch: Scratch) -> Sequence[Bytes]:
         """Reads into the targets where it can, and into `scratch` between them."""
         origin = position = group[0].start
         if len(group) == 1 and group[0].direct is not None:
@@ -178,17 +183,17 @@ class Fetcher:
             return lambda offset, size: self._storage.read(path, chunk.start + offset, size)
         return lambda offset, size: view[offset : offset + size].tobytes()
 
-    def _take_objects(self, read: PieceRead, read_at: ReadAt, on_failure: OnFailure) -> None:
+    def _decode_objects(self, read: PieceRead, read_at: ReadAt, on_failure: OnFailure) -> None:
         piece = read.piece
         try:
             if read.tensor.dtype.name == "string":
-                self._take_strings(read, read_at)
+                self._decode_strings(read, read_at)
             else:
-                self._take_variants(read, read_at)
+                self._decode_variants(read, read_at)
         except FormatError as error:
             on_failure(ReadFailure(read, piece.box, str(error)))
 
-    def _take_variants(self, read: PieceRead, read_at: ReadAt) -> None:
+    def _decode_variants(self, read: PieceRead, read_at: ReadAt) -> None:
         piece = read.piece
         elements, crc = None, piece.crc
         if any(wanted.out is not None for wanted in read.destinations):
@@ -202,7 +207,7 @@ class Fetcher:
         self._checked.add((piece, read.version))
         _copy_excerpt(read, read_at, 0)
 
-    def _take_strings(self, read: PieceRead, read_at: ReadAt) -> None:
+    def _decode_strings(self, read: PieceRead, read_at: ReadAt) -> None:
         piece, cached = read.piece, self._framing
         if cached is not None and cached[0] is piece:
             framing = cached[1]
@@ -260,13 +265,13 @@ def _copy_excerpt(read: PieceRead, read_at: ReadAt, origin: int) -> None:
             part[:] = np.frombuffer(read_at(origin + offset + at, part.size), np.uint8)
 
 
-def _take_numbers(chunk: Chunk, data: Bytes, on_failure: OnFailure) -> None:
+def _decode_numbers(chunk: Chunk, data: Bytes, on_failure: OnFailure) -> None:
     read = chunk.read
     if read.sums is not None:
         read.sums.append((chunk.start, data.size, checksums.crc(data)))
-    elif chunk.crcs and not _is_sound(chunk, data):
+    elif chunk.crcs and not _is_intact(chunk, data):
         for block in chunk.blocks():
-            if not _is_sound(block, data[block.start - chunk.start : block.stop - chunk.start]):
+            if not _is_intact(block, data[block.start - chunk.start : block.stop - chunk.start]):
                 on_failure(ReadFailure(read, _bounds(list(block.runs())), _MISMATCH))
         return
     if chunk.direct is None and any(wanted.out is not None for wanted in chunk.destinations):
@@ -274,14 +279,14 @@ def _take_numbers(chunk: Chunk, data: Bytes, on_failure: OnFailure) -> None:
         _deliver(data.view(read.tensor.dtype.numpy), runs, chunk.destinations)
 
 
-def _is_sound(chunk: Chunk, data: Bytes) -> bool:
+def _is_intact(chunk: Chunk, data: Bytes) -> bool:
     return checksums.crc(data, chunk.crcs[0]) == chunk.crcs[-1]
 
 
 def _deliver(
     elements: NDArray[Any], runs: Iterable[Box], destinations: Sequence[Destination]
 ) -> None:
-    """Copies a flat array, which holds `runs` end to end, to whoever wants parts of it."""
+    """Copies a flat array, which holds `runs` end to end, to the destinations that overlap."""
     for run in runs:
         values, elements = elements[: run.size].reshape(run.shape), elements[run.size :]
         for box, out in destinations:
@@ -300,7 +305,7 @@ def _deliver_strings(
     destinations: Sequence[Destination],
     sink: StringSink | None,
 ) -> None:
-    """The same for strings, of which only the wanted ones become objects."""
+    """Like `_deliver`, for strings. Only the requested strings become Python objects."""
     first = 0
     for run in runs:
         for box, out in destinations:

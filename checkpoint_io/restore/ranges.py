@@ -1,4 +1,4 @@
-"""Turns wanted boxes into checksummed byte ranges, merged into few reads."""
+"""Turns requested boxes into checksummed byte ranges, merged into few reads."""
 
 from __future__ import annotations
 
@@ -35,18 +35,18 @@ class Destination(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class PieceRead:
-    """A stored piece, and the boxes inside it that are wanted."""
+    """A stored piece, and the boxes to read from it."""
 
     tensor: StoredTensor
     piece: StoredPiece
     destinations: list[Destination]
-    version: Hashable = None  # Of its file, as last seen.
-    # A piece with no block checksums was checked whole in that version, and now a part is wanted.
+    version: Hashable = None  # The stamp of the piece's file, as last seen.
+    # Whether a piece with no block checksums has been checked whole in that version of the file.
     trusted: bool = False
-    # Such a piece's blocks are summed one by one, and joined at the end.
+    # If it has not: the offset, length and checksum of each chunk, which are joined at the end.
     sums: list[tuple[int, int, int]] | None = None
     sink: StringSink | None = None
-    # An offset into the one wanted string or into a variant entry, and a buffer to fill from there.
+    # An offset into a single string or into a variant entry, and a buffer to fill from there.
     excerpt: tuple[int, Bytes] | None = None
 
 
@@ -63,7 +63,7 @@ class Chunk:
     direct: Bytes | None = None  # The target's own memory, where the bytes can go straight in.
 
     def runs(self) -> Iterator[Box]:
-        """The boxes that its bytes hold, in order."""
+        """The boxes that the chunk holds, in order."""
         piece, width = self.read.piece, self.read.tensor.dtype.itemsize
         first, last = (self.start - piece.offset) // width, (self.stop - piece.offset) // width
         return geometry.runs(piece.box, first, last)
@@ -104,13 +104,13 @@ def chunks_of(read: PieceRead, most_bytes: int) -> Iterator[Chunk]:
         chunk = Chunk(read, max(start, piece.offset), min(stop, end), ())
         if checked_by_block:
             chunk.crcs = running[numbers.start - first : numbers.stop - first + 1]
-        _aim(chunk, inside)
+        _assign_destinations(chunk, inside)
         if chunk.destinations or read.sums is not None:
             yield chunk
 
 
 class _Span(NamedTuple):
-    """A want, and the range of the file that it lies in."""
+    """A destination, and the range of the file that it lies in."""
 
     destination: Destination
     low: int
@@ -128,12 +128,14 @@ def _block_ranges(
     One unbroken span takes `most` blocks at a time. Otherwise each block is judged alone.
     """
 
-    def under(low: int, high: int) -> range:
+    def blocks_under(low: int, high: int) -> range:
         return range((low - origin) // BLOCK_BYTES, (high - 1 - origin) // BLOCK_BYTES + 1)
 
     piece, span = read.piece, spans[0]
-    required = under(piece.offset, piece.offset + piece.size) if read.sums is not None else None
-    covered = under(span.low, span.high)
+    required = (
+        blocks_under(piece.offset, piece.offset + piece.size) if read.sums is not None else None
+    )
+    covered = blocks_under(span.low, span.high)
     if (
         len(spans) == 1
         and required in (None, covered)
@@ -144,19 +146,19 @@ def _block_ranges(
         return
     blocks: dict[int, list[_Span]] = {number: [] for number in required or ()}
     for span in spans:
-        for number in under(span.low, span.high):
+        for number in blocks_under(span.low, span.high):
             blocks.setdefault(number, []).append(span)
     for number in sorted(blocks):
         yield range(number, number + 1), blocks[number]
 
 
-def _aim(chunk: Chunk, spans: Sequence[_Span]) -> None:
-    """Finds the wants that take bytes from a chunk."""
+def _assign_destinations(chunk: Chunk, spans: Sequence[_Span]) -> None:
+    """Finds the destinations that take bytes from a chunk."""
     dtype, destinations = chunk.read.tensor.dtype, []
     for span in spans:
         destination, low, high = span
         out = destination.out
-        if span.has_holes(dtype.itemsize):  # One may cover the whole block.
+        if span.has_holes(dtype.itemsize):  # A hole may cover the whole chunk.
             if not any(geometry.intersect(run, destination.box) for run in chunk.runs()):
                 continue
         elif (

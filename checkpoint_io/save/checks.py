@@ -26,7 +26,7 @@ def check_prefix(location: Location) -> None:
 
 
 def check_storable(layout: Layout) -> None:
-    """Refuses, before anything is written, what a reader would refuse afterwards."""
+    """Refuses a layout that a reader would refuse once it was written."""
     parts: dict[str, list[TensorInfo]] = {}
     for info in layout.tensors:
         parts.setdefault(info.key, []).append(info)

@@ -11,7 +11,7 @@ import numpy as np
 from checkpoint_io.bundle import strings, variants
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.parallel import Bytes, Scratch
-from checkpoint_io.transfer.downloads import Feed
+from checkpoint_io.transfer.downloads import BoxStream
 from checkpoint_io.transfer.sources import Source
 from sharding_policies import dtypes, geometry
 from sharding_policies.geometry import Box
@@ -32,16 +32,16 @@ class Encoder(abc.ABC):
         """Copies the bytes from `offset` on into `out`. Several threads may call it at once."""
 
     def peek(self, offset: int, size: int, scratch: Scratch) -> Bytes:
-        """Some of the bytes, copied only if they do not lie in memory in that form."""
+        """A range of the bytes: a view if memory holds them as they are stored, or else a copy."""
         out = scratch.take(size)
         self.fill(out, offset)
         return out
 
 
-def encoder_for(source: Source, box: Box, feed: Feed | None = None) -> Encoder:
-    """The encoder for the source's dtype, or for the box's feed from a device."""
-    if feed is not None:
-        return _Fed(feed)
+def encoder_for(source: Source, box: Box, stream: BoxStream | None = None) -> Encoder:
+    """The encoder for the source's dtype, or for the box's stream from a device."""
+    if stream is not None:
+        return _FromDevice(stream)
     if source.info.dtype == "variant" and isinstance(source, StoredSource) and source.crc:
         return _StoredVariants(source, source.crc)
     kind = {"string": _Strings, "variant": _Variants}.get(source.info.dtype, _Numbers)
@@ -74,12 +74,12 @@ class _Numbers(Encoder):
         return self._flat[offset : offset + size]
 
 
-class _Fed(Encoder):
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+class _FromDevice(Encoder):
+    def __init__(self, stream: BoxStream) -> None:
+        self._stream = stream
 
     def fill(self, out: Bytes, offset: int) -> None:
-        self._feed.fill(out, offset)
+        self._stream.fill(out, offset)
 
 
 class _Variants(Encoder):
@@ -107,7 +107,7 @@ class _Strings(Encoder):
         lengths = source.lengths[geometry.index_in(box, source.info.box)]
         self._head, framing = strings.encode_head(lengths)
         self.head_bytes, self.head_crc = framing.nbytes, framing.crc
-        # The entry is the head and then batches of strings. These are where each of them ends.
+        # The entry is the head and then batches of strings. `_ends` has the end of each.
         self._batches = list(framing.batches(0, box.size, strings.MAX_COPIED))
         self._ends = [framing.nbytes + int(framing.starts[last]) for _, last in self._batches]
         self._ends.insert(0, framing.nbytes)
@@ -136,6 +136,8 @@ class _Strings(Encoder):
             runs = geometry.runs(self._box, *self._batches[number - 1])
             data = b"".join(map(self._source.read_joined, runs))
             if len(data) != self._ends[number] - self._ends[number - 1]:
-                raise RuntimeError(f"The strings of {self._source.info.key!r} changed in mid-save.")
+                raise RuntimeError(
+                    f"The strings of {self._source.info.key!r} changed while saving."
+                )
             self._cached = (number, data)
         return self._cached[1]

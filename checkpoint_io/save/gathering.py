@@ -25,13 +25,13 @@ _WIDEST_ELEMENT = 16
 def assign_rounds(
     cuts: Iterable[Cut], sources: Mapping[int, Source] | Sequence[Source], limit: int
 ) -> dict[int, int]:
-    """Numbers the tensors that need gathering. Those that share a number fit `limit` together."""
+    """Numbers the tensors that need gathering. The tensors of a round fit `limit` together."""
     boxes: dict[int, tuple[StoredSource, list[Box]]] = {}
     for tensor, box in cuts:
         if isinstance(source := sources[tensor], StoredSource):
             boxes.setdefault(tensor, (source, []))[1].append(box)
     crossed = [tensor for tensor, (source, own) in boxes.items() if source.is_crossed_by(own)]
-    # As files are arranged, so that a round is one stretch of each.
+    # In the order of the files' contents, so that a round is one range of each file.
     crossed.sort(key=lambda n: (-dtypes.BY_NAME[sources[n].info.dtype].itemsize, n))
     rounds, number, held = {}, 0, 0
     for tensor in crossed:
@@ -46,7 +46,7 @@ def assign_rounds(
 def gathered(
     cuts: Sequence[Cut], sources: Mapping[int, Source] | Sequence[Source], budget: Budget
 ) -> Iterator[None]:
-    """Fetches boxes that the sources will be asked for once each, within the block."""
+    """Prefetches boxes. The `with` block must read each from its source once."""
     sizes = [box.size * dtypes.BY_NAME[sources[n].info.dtype].itemsize for n, box in cuts]
     held = sum(sizes) + _WIDEST_ELEMENT * len(sizes)
     buffer, position = Scratch().take(held), 0
@@ -56,7 +56,7 @@ def gathered(
             own = source.expect(box, buffer[position : position + size])
             requests.setdefault(source.reader, []).extend(own)
         position += size + -size % _WIDEST_ELEMENT
-    del buffer  # It goes with the last box that is read.
+    del buffer  # It is freed when the last box has been read.
     with budget.holding(held):
         for reader in list(requests):
             reader.read(requests.pop(reader))

@@ -18,7 +18,7 @@ from sharding_policies.tensors import Piece, TensorInfo
 def by_tensor(
     infos: Sequence[TensorInfo], pieces: Iterable[tuple[int, StoredPiece]]
 ) -> list[StoredTensor]:
-    """Sorts written pieces by tensor."""
+    """Groups written pieces by tensor."""
     tensors: dict[str, StoredTensor] = {}
     for number, piece in pieces:
         info = infos[number]
@@ -29,8 +29,8 @@ def by_tensor(
     return list(tensors.values())
 
 
-def encode(tensors: Sequence[StoredTensor], turns: Sequence[int]) -> Message:
-    """What a worker has written, as JSON data."""
+def encode(tensors: Sequence[StoredTensor], phases: Sequence[int]) -> Message:
+    """A worker's report as JSON data: its pieces, and the audit phase of each of its files."""
     rows = []
     for tensor in tensors:
         pieces = [
@@ -49,7 +49,7 @@ def encode(tensors: Sequence[StoredTensor], turns: Sequence[int]) -> Message:
             for p in tensor.pieces
         ]
         rows.append([tensor.key, tensor.dtype.name, tensor.shape, tensor.sharding, pieces])
-    return {"tensors": rows, "turns": turns}
+    return {"tensors": rows, "phases": phases}
 
 
 def merge(reports: Sequence[Message]) -> list[StoredTensor]:

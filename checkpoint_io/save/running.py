@@ -11,9 +11,11 @@ import itertools
 import os
 from collections.abc import Collection, Sequence
 
+import msgspec
+
 from checkpoint_io.bundle.entries import Lineage, StoredTensor
 from checkpoint_io.bundle.index_writer import IndexWriter
-from checkpoint_io.cluster.team import Message, Team
+from checkpoint_io.cluster.team import Team
 from checkpoint_io.errors import CheckpointError, Fault, explained
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.runtime.tasks import shielded, stop_if_cancelled
@@ -31,14 +33,32 @@ from sharding_policies import limits
 from sharding_policies.errors import listing
 from sharding_policies.validation import Layout
 
-_AGREEMENTS = {"name": "prefix", "policy": "policy", "tensors": "variables, dtypes or shapes"}
+_MUST_AGREE = {"name": "prefix", "policy": "policy", "tensors": "variables, dtypes or shapes"}
+
+
+class _Proposal(msgspec.Struct):
+    """A worker's first message to the leader: what it is about to save."""
+
+    name: str  # The last part of the prefix.
+    policy: str
+    tensors: str  # `SaveJob.fingerprint`.
+    files: int
+    plan: bytes  # `Increment.fingerprint`.
+    damage_note: bytes | None  # None unless the save is incremental.
+
+
+class _Start(msgspec.Struct):
+    """The leader's answer: the transaction to join, and the number of each worker's first file."""
+
+    token: str
+    first_shards: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
 class SaveJob:
-    """One worker's part of a save. Making one refuses what could not be stored or read back.
+    """One worker's part of a save. The constructor refuses what could not be stored or read back.
 
-    Making one for the background also takes the snapshot of what lies on accelerators.
+    For a background save, it also takes the snapshot of the values on accelerators.
     """
 
     location: Location
@@ -67,60 +87,56 @@ def run_save(job: SaveJob, record: str = "") -> None:
 
     Otherwise it raises, and leaves the prefix as it was.
     """
-    # The others hear of a failure before the files are cleared.
+    # The other workers are told of a failure before the files are removed.
     with (
         job.cleanup,
         contextlib.ExitStack() as closing,
         job.team.reporting_failures(),
         explained("save", job.location.path),
     ):
-        hello: Message = {
-            "name": os.path.basename(job.location.path),
-            "policy": job.layout.policy,
-            "tensors": job.fingerprint,
-        }
-        work = Increment(job.layout.shards)
+        work, note = Increment(job.layout.shards), None
         if job.incremental or job.base is not None:
             note = damage_notes.read(job.location.storage, job.location.path)
             base = open_base(job.location, job.base, job.incremental, note, job.settings)
             work = plan_increment(job.layout, job.sources, base, job.team, job.remote)
-            hello |= {"plan": work.fingerprint.hex(), "note": note.hex()}
         if job.team.is_leader and not work.file_count:
             # Even a checkpoint of nothing has a data file, so that tools find one.
             work = dataclasses.replace(work, written=[[]])
-        hello["files"] = work.file_count
+        name, policy = os.path.basename(job.location.path), job.layout.policy
+        proposal = _Proposal(name, policy, job.fingerprint, work.file_count, work.fingerprint, note)
         if job.team.is_leader:
-            _lead(job, work, hello, record, closing)
+            _lead(job, work, proposal, record, closing)
         else:
-            _follow(job, work, hello)
+            _follow(job, work, proposal)
 
 
 def _lead(
-    job: SaveJob, work: Increment, hello: Message, record: str, closing: contextlib.ExitStack
+    job: SaveJob, work: Increment, own: _Proposal, record: str, closing: contextlib.ExitStack
 ) -> None:
     team, location = job.team, job.location
-    hellos = team.gather(hello)
-    for field, what in _AGREEMENTS.items():
-        pairs = zip(team.names, hellos, strict=True)
-        if others := [name for name, theirs in pairs if theirs[field] != hello[field]]:
+    proposals = msgspec.convert(team.gather(msgspec.to_builtins(own)), list[_Proposal])
+    for field, what in _MUST_AGREE.items():
+        pairs = zip(team.names, proposals, strict=True)
+        if others := [name for name, p in pairs if getattr(p, field) != getattr(own, field)]:
             raise CheckpointError(
                 f"The workers disagree on the plan: the {what} of {listing(others)} and of "
                 f"{team.names[0]} differ. Every worker must make the same call with the same path."
             )
-    firsts = list(itertools.accumulate((h["files"] for h in hellos), initial=0))
-    if firsts[-1] > limits.MAX_SHARDS:
+    *first_shards, total = itertools.accumulate((p.files for p in proposals), initial=0)
+    if total > limits.MAX_SHARDS:
         raise CheckpointError(
-            f"The workers plan {firsts[-1]:,} files; the limit is {limits.MAX_SHARDS:,}."
+            f"The workers plan {total:,} files; the limit is {limits.MAX_SHARDS:,}."
         )
-    transaction = location.storage.begin(location.path, firsts[-1], job.settings.durable)
+    transaction = location.storage.begin(location.path, total, job.settings.durable)
     closing.callback(transaction.close)
-    team.send({"token": transaction.token, "firsts": firsts})
-    tensors, turns = _write(job, work, transaction, 0)
+    team.send(msgspec.to_builtins(_Start(transaction.token, first_shards)))
+    tensors, phases = _write(job, work, transaction, 0)
     if team.size > 1:
-        written = team.gather(reports.encode(tensors, turns))
+        written = team.gather(reports.encode(tensors, phases))
         tensors = reports.merge(written)
-        turns = [turn for report in written for turn in report["turns"]]
-    index = IndexWriter(tensors, job.layout.policy, record, job.metadata, _lineage(hellos, turns))
+        phases = [phase for report in written for phase in report["phases"]]
+    lineage = _lineage(proposals, phases)
+    index = IndexWriter(tensors, job.layout.policy, record, job.metadata, lineage)
     stop_if_cancelled()
     if not team.decide("commit"):
         raise CheckpointError(
@@ -131,21 +147,21 @@ def _lead(
     team.send({"committed": True})
 
 
-def _lineage(hellos: Sequence[Message], turns: Sequence[int]) -> Lineage | None:
-    if not any("plan" in hello for hello in hellos):
+def _lineage(proposals: Sequence[_Proposal], phases: Sequence[int]) -> Lineage | None:
+    notes = {p.damage_note for p in proposals if p.damage_note is not None}
+    if not notes:
         return None
-    plans = tuple(bytes.fromhex(hello.get("plan", "")) for hello in hellos)
-    notes = {bytes.fromhex(hello["note"]) for hello in hellos if "note" in hello}
-    # If a note came while the workers looked, some may have reused the damage that it is about.
-    return Lineage(bytes(turns), plans, notes.pop() if len(notes) == 1 else damage_notes.UNKNOWN)
+    # If a damage note appeared while the workers planned, some may have reused the damaged file.
+    note = notes.pop() if len(notes) == 1 else damage_notes.UNKNOWN
+    return Lineage(bytes(phases), tuple(p.plan for p in proposals), note)
 
 
-def _follow(job: SaveJob, work: Increment, hello: Message) -> None:
+def _follow(job: SaveJob, work: Increment, proposal: _Proposal) -> None:
     team, location = job.team, job.location
-    team.send(hello)
-    start = team.receive()
+    team.send(msgspec.to_builtins(proposal))
+    start = msgspec.convert(team.receive(), _Start)
     try:
-        staging = location.storage.join(location.path, start["token"], job.settings.durable)
+        staging = location.storage.join(location.path, start.token, job.settings.durable)
     except FileNotFoundError:
         raise CheckpointError(
             f"{team.names[team.rank]} shares no folder with {team.names[0]} at "
@@ -154,7 +170,7 @@ def _follow(job: SaveJob, work: Increment, hello: Message) -> None:
             Fault.BAD_PATH,
         ) from None
     try:
-        team.send(reports.encode(*_write(job, work, staging, start["firsts"][team.rank])))
+        team.send(reports.encode(*_write(job, work, staging, start.first_shards[team.rank])))
     except FileNotFoundError:
         team.receive()  # The leader has given up and removed the files; this raises its reason.
         raise
@@ -164,17 +180,17 @@ def _follow(job: SaveJob, work: Increment, hello: Message) -> None:
 def _write(
     job: SaveJob, work: Increment, staging: Staging, first: int
 ) -> tuple[list[StoredTensor], list[int]]:
-    """Makes this worker's files. Returns what they hold, and each one's turn for the lineage."""
+    """Makes this worker's files. Returns their tensors, and each file's audit phase."""
 
     def on_progress(done: int, total: int) -> None:
         job.team.heartbeat()
         if job.settings.progress is not None:
             job.settings.progress(done, total)
 
-    shards, pieces, turns = borrowing.borrow(work, job.sources, staging, first, job.team)
+    shards, pieces, phases = borrowing.borrow(work, job.sources, staging, first, job.team)
     pieces += job.delegate(staging, shards) if job.delegate else []
     settings = dataclasses.replace(job.settings, progress=on_progress)
     pieces += write_shards(
         job.location.storage, staging, shards, job.sources, settings, bool(work.fingerprint)
     )
-    return reports.by_tensor(job.layout.tensors, pieces), turns
+    return reports.by_tensor(job.layout.tensors, pieces), phases

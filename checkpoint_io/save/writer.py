@@ -1,4 +1,4 @@
-"""Streams pieces into data files: many threads, one window of a file each at a time."""
+"""Streams pieces into data files: each of many threads fills one window of a file at a time."""
 
 from __future__ import annotations
 
@@ -21,35 +21,37 @@ from checkpoint_io.save import gathering
 from checkpoint_io.save.encoders import Encoder, encoder_for
 from checkpoint_io.storage.base import ShardFile, Staging, Storage
 from checkpoint_io.storage.local.store import LocalStorage
-from checkpoint_io.transfer.downloads import Downloads, Feed, Need
+from checkpoint_io.transfer.downloads import BoxStream, Downloads, StreamRange
 from checkpoint_io.transfer.sources import Source
 from sharding_policies import dtypes, geometry
 from sharding_policies.tensors import piece_bytes
 from sharding_policies.validation import Cut
 
-# Each of them is an open file.
+# These limit how many files are open at once.
 _MOST_UNFINISHED = 16
-_MOST_SIDE_BY_SIDE = 128
+_MOST_GATHERED_FILES = 128
 # Room in a batch for the starts of the next round's pieces, which share pages with this round's.
 _OVERHANG_BYTES = 4 << 20
 
 
 @dataclasses.dataclass(slots=True)
 class _Entry:
-    """A piece on its way into a file."""
+    """A piece that is being written."""
 
     tensor: int
     stored: StoredPiece
     windows_left: int = 0
-    feed: Feed | None = None
+    stream: BoxStream | None = None
     encoder: Encoder | None = None
-    # The offset, length and checksum of each block's share of it, as they come in.
+    # The offset, length and checksum of the piece's part of each block, in any order.
     sums: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
-    digests: list[tuple[int, bytes]] | None = None  # Likewise, if they are wanted.
+    digests: list[tuple[int, bytes]] | None = None  # Offsets and digests, in an incremental save.
 
 
 @dataclasses.dataclass(slots=True)
 class _File:
+    """A data file that is being written. `lock` guards its handle, count and entries' encoders."""
+
     shard: int
     size: int
     entries: list[_Entry]
@@ -88,8 +90,8 @@ def write_shards(
     budget = settings.budget
     entries = [] if views else [entry for file in files for entry in file.entries]
     downloads = Downloads([(sources[entry.tensor], entry.stored.box) for entry in entries], budget)
-    for entry, feed in zip(entries, downloads.feeds, strict=True):
-        entry.feed = feed
+    for entry, stream in zip(entries, downloads.streams, strict=True):
+        entry.stream = stream
     limit = max(budget.total - max(widest * copies - SPARE_BYTES, 0), MIN_HELD_BYTES)
     rounds = gathering.assign_rounds(itertools.chain(*shards.values()), sources, limit)
     series = id if views or staging.takes_any_order else lambda window: window[0].shard
@@ -97,7 +99,7 @@ def write_shards(
         for windows, cuts in _batches(files, rounds, limit, isinstance(storage, LocalStorage)):
             with gathering.gathered(cuts, sources, budget):
                 threads, each = storage.write_threads, widest * copies
-                downloads.run(windows, _needs, writer.write, threads, each, series)
+                downloads.run(windows, _stream_ranges, writer.write, threads, each, series)
         run_jobs(writer.unfinished, lambda file, _: file.finish(), storage.write_threads)
     except BaseException:
         for file in files:
@@ -145,12 +147,12 @@ def _windows(file: _File, breaks: Iterable[int] = ()) -> Iterator[_Window]:
         yield file, start, stop, entries
 
 
-def _needs(window: _Window) -> Iterator[Need]:
+def _stream_ranges(window: _Window) -> Iterator[StreamRange]:
     """The bytes that a window takes from devices."""
     _, start, stop, entries = window
     for entry in entries:
-        if entry.feed is not None:
-            yield entry.feed, start - entry.stored.offset, stop - entry.stored.offset
+        if entry.stream is not None:
+            yield entry.stream, start - entry.stored.offset, stop - entry.stored.offset
 
 
 def _batches(
@@ -177,21 +179,21 @@ def _batches(
         for window in _windows(file, (end + -end % mmap.PAGESIZE for end in ends)):
             cuts, nbytes = _gathered_in(window, rounds)
             place = (rounds[cuts[0].tensor], cuts[0].box.start) if cuts else (math.inf, ())
-            queue.append(((count // _MOST_SIDE_BY_SIDE, *place), window, cuts, nbytes))
+            queue.append(((count // _MOST_GATHERED_FILES, *place), window, cuts, nbytes))
         count += 1
     queue.sort(key=lambda item: item[0])
     for _, items in itertools.groupby(queue, lambda item: item[0][1]):
         windows: list[_Window] = []
-        wanted: list[Cut] = []
+        to_gather: list[Cut] = []
         held = 0
         for _, window, cuts, nbytes in items:
             if held >= limit + _OVERHANG_BYTES:
-                yield windows, wanted
-                windows, wanted, held = [], [], 0
+                yield windows, to_gather
+                windows, to_gather, held = [], [], 0
             windows.append(window)
-            wanted += cuts
+            to_gather += cuts
             held += nbytes
-        yield windows, wanted
+        yield windows, to_gather
     yield (window for file in plain for window in _windows(file)), []
 
 
@@ -211,6 +213,8 @@ def _gathered_in(window: _Window, rounds: Mapping[int, int]) -> tuple[list[Cut],
 
 
 class _Writer:
+    """Fills and writes windows, on many threads. `_lock` guards its counts and `unfinished`."""
+
     def __init__(
         self,
         staging: Staging,
@@ -220,7 +224,7 @@ class _Writer:
     ) -> None:
         self.unfinished: list[_File] = []
         self._staging = staging
-        self._crowd = SmallStepLock()
+        self._small_step_lock = SmallStepLock()
         self._sources = sources
         self._meter = Meter(settings.progress, sum(file.size for file in files))
         self._lock = threading.Lock()
@@ -234,7 +238,9 @@ class _Writer:
             handle = file.handle = file.handle or self._staging.create(file.shard, file.size)
         buffer = scratch.take(stop - start)
         # Sources that are not views may wait for a device or a server, which threads can share.
-        with self._crowd.guard(sum(self._sources[entry.tensor].is_view for entry in entries)):
+        with self._small_step_lock.guard(
+            sum(self._sources[entry.tensor].is_view for entry in entries)
+        ):
             for entry in entries:
                 self._fill(entry, file, buffer, start)
         handle.write(start, buffer)
@@ -253,10 +259,10 @@ class _Writer:
     def _fill(self, entry: _Entry, file: _File, buffer: Bytes, start: int) -> None:
         stored, source = entry.stored, self._sources[entry.tensor]
         with file.lock:
-            encoder = entry.encoder = entry.encoder or encoder_for(source, stored.box, entry.feed)
+            encoder = entry.encoder = entry.encoder or encoder_for(source, stored.box, entry.stream)
         low, high = max(stored.offset, start), min(stored.offset + stored.size, start + buffer.size)
         encoder.fill(buffer[low - start : high - start], low - stored.offset)
-        # Summing the copy, not the source, keeps the file sound if the source is being changed.
+        # Checksums of the copy, not the source, stay right even if the source is being changed.
         if entry.digests is not None:
             for at, stop in digests.blocks(low, high):
                 entry.digests.append((at, digests.digest(buffer[at - start : stop - start])))
@@ -272,10 +278,10 @@ class _Writer:
             self._pieces_left[entry.tensor] -= 1
             if not self._pieces_left[entry.tensor]:
                 source.release()
-        _seal(entry, encoder)
+        _join_checksums(entry, encoder)
 
 
-def _seal(entry: _Entry, encoder: Encoder) -> None:
+def _join_checksums(entry: _Entry, encoder: Encoder) -> None:
     """Joins an entry's checksums once all its bytes are in."""
     entry.stored.crc, running = checksums.chain(sorted(entry.sums), encoder.head_crc)
     if running and not encoder.head_bytes:

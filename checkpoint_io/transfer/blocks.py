@@ -48,7 +48,7 @@ def needs_joining(dtype: str, rank: int, stock_compatible: bool) -> bool:
 def block_sources(
     blocks: Sequence[Source], sharding: Sharding | None, stock_compatible: bool
 ) -> Sequence[Source]:
-    """The sources to save for the distinct blocks of one tensor, with its sharding noted."""
+    """The sources to save for the distinct blocks of one tensor, with its sharding recorded."""
     if len(blocks) > 1:
         info = blocks[0].info
         if info.dtype != "string" and needs_joining(info.dtype, len(info.shape), stock_compatible):

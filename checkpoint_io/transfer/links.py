@@ -1,4 +1,4 @@
-"""What the pipeline needs of a framework to move values between the host and one device."""
+"""A framework's interface for moving values between the host and one device, tile by tile."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ Result = TypeVar("Result")
 Buffer: TypeAlias = Any  # An array on one device: a `tf.Tensor` or a `jax.Array`.
 
 
-class Room(NamedTuple):
-    """The bytes of a device that are free now, and that have been free all along."""
+class FreeMemory(NamedTuple):
+    """The bytes of a device that are free now, and that were free even at its peak use."""
 
     now: float
     always: float
 
 
 class Link(abc.ABC):
-    """The way to one device. A buffer is the framework's array there. Threads share a link."""
+    """A framework's operations on the memory of one device. Thread-safe."""
 
     name: str
     # Whether the device's memory is the process's heap, which keeps many freed tiles. Its tiles are
@@ -42,27 +42,27 @@ class Link(abc.ABC):
         """Whether the device can read and write a box of such a buffer."""
 
     @abc.abstractmethod
-    def cut(self, buffer: Any, start: Sequence[int], shape: Sequence[int]) -> Any:
-        """The bits of a box, in any dtype of their width. Each `start` takes the same program."""
+    def cut(self, buffer: Buffer, start: Sequence[int], shape: Sequence[int]) -> Buffer:
+        """The bits of a box, in any dtype of their width. `start` causes no recompile."""
 
     @abc.abstractmethod
-    def fetch(self, buffers: Sequence[Any]) -> list[NDArray[Any]]:
-        """Copies buffers to the host. It starts all the copies before it waits for any."""
+    def fetch(self, buffers: Sequence[Buffer]) -> list[NDArray[Any]]:
+        """Copies buffers to the host. All copies start before any is awaited."""
 
     @abc.abstractmethod
-    def send(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
-        """Copies arrays to the device likewise. Unless they lie in `staging`, it may keep them."""
+    def send(self, arrays: Sequence[NDArray[Any]]) -> list[Buffer]:
+        """Copies arrays to the device at once. A buffer may alias an array outside `staging`."""
 
     def staging(self, nbytes: int) -> Bytes | None:
-        """Pinned memory to send from again and again, if the framework has that."""
+        """Reusable pinned memory to send from, or None if the framework has none."""
         return None
 
     @abc.abstractmethod
-    def room(self) -> Room:
+    def free_memory(self) -> FreeMemory:
         """How much memory the device has to spare. Where unknown, `always` is zero."""
 
     @abc.abstractmethod
-    def duplicate(self, buffers: Sequence[Any]) -> list[Any | None]:
+    def duplicate(self, buffers: Sequence[Buffer]) -> list[Buffer | None]:
         """A copy of each buffer on the device, or None where the device cannot make one."""
 
 
@@ -82,20 +82,20 @@ def once(make: Callable[..., Result]) -> Callable[..., Result]:
     return call
 
 
-def passes(what: str, instead: str, trial: Callable[[], bool]) -> bool:
+def passes_probe(what: str, fallback: str, probe: Callable[[], bool]) -> bool:
     """Tries a fast path against the plain one, and warns if it fails."""
     try:
-        if trial():
+        if probe():
             return True
         problem = "it gave wrong values"
     except Exception as error:
         problem = f"{type(error).__name__}: {str(error).strip()[:300]}"
-    log.warning("%s failed its check (%s). %s", what, problem, instead)
+    log.warning("%s failed its check (%s). %s", what, problem, fallback)
     return False
 
 
 def random_bits(dtype: str, shape: Sequence[int], seed: int = 0) -> NDArray[Any]:
-    """Values for a trial: any bit patterns that the dtype has, odd NaNs among them."""
+    """Values for a probe: any bit patterns that the dtype has, odd NaNs among them."""
     kind = dtypes.BY_NAME[dtype]
     tops = {"bool": 2, "int4": 16, "uint4": 16, "int2": 4, "uint2": 4, "float4_e2m1fn": 16}
     count = int(np.prod(shape)) * kind.itemsize
@@ -104,7 +104,7 @@ def random_bits(dtype: str, shape: Sequence[int], seed: int = 0) -> NDArray[Any]
 
 
 class Tile(NamedTuple):
-    """A box that crosses between device and host, and the part of it that is new."""
+    """A box that is copied between device and host, and the part of it that is used."""
 
     box: Box
     used: Box
@@ -112,6 +112,8 @@ class Tile(NamedTuple):
 
 def tiles(box: Box, held: Box, most: int) -> Iterator[Tile]:
     """Tiles of at most `most` elements whose used parts give `box` in row-major order.
+
+    All have one shape, so that one compiled slice moves them all.
 
     Their length along the axis that is cut follows from `held`, which they stay inside, and not
     from `box`. So the last may overlap its neighbour or reach past `box`.

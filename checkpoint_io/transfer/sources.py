@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle import variants
 from checkpoint_io.runtime.tasks import shielded
-from checkpoint_io.transfer.links import Link, Tile, tiles
+from checkpoint_io.transfer.links import Buffer, Link, Tile, tiles
 from sharding_policies import dtypes, geometry
 from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo, string_info
 
-# Each size is another compile for each shape of buffer, so there are few.
+# Each size costs a compile for each shape of buffer, so there are few sizes.
 TILE_BYTES = (16 << 20, 2 << 20, 256 << 10)
 
 
@@ -33,7 +33,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, box: Box) -> NDArray[Any]:
-        """The elements of a box inside the held one. Strings and variants are `bytes` objects."""
+        """The elements of a box inside `info.box`. Strings and variants are `bytes` objects."""
 
     def read_joined(self, box: Box) -> bytes:
         """The strings of a box, end to end."""
@@ -45,16 +45,16 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def release(self) -> None:
-        """Lets go of the values, which have all been read."""
+        """Drops the values, once they have all been read."""
 
 
 class DeviceSource(Source):
-    """A buffer that crosses to the host in tiles, unless a snapshot has moved it there."""
+    """A device's buffer, which is copied to the host in tiles unless a snapshot has moved it."""
 
     # Whether the framework leaves this buffer alone when the values are next updated.
     is_steady = False
 
-    def __init__(self, info: TensorInfo, link: Link, buffer: Any) -> None:
+    def __init__(self, info: TensorInfo, link: Link, buffer: Buffer) -> None:
         self.info = info
         self.link = link
         self.buffer = buffer
@@ -63,11 +63,11 @@ class DeviceSource(Source):
         return () if self.is_view else (self,)
 
     def move_to_host(self, values: NDArray[Any]) -> None:
-        """Lets go of the device's buffer, and goes on with its values."""
+        """Replaces the device's buffer with its values on the host."""
         self.buffer, self.is_view = values, True
 
     def tiles(self, box: Box, most_bytes: int) -> Iterator[Tile]:
-        """How a box crosses: in tiles of at most `most_bytes`, or whole if at most twice that."""
+        """A box's tiles, of at most `most_bytes`. A whole buffer up to twice that is one tile."""
         held, width = self.info.box, dtypes.BY_NAME[self.info.dtype].itemsize
         is_small = held.size * width <= (2 * most_bytes if box == held else TILE_BYTES[-1])
         if is_small or not self.link.can_cut(self.info.dtype, len(held.shape)):

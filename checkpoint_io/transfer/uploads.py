@@ -1,4 +1,4 @@
-"""The pipeline from the files to devices: while one thread's load crosses, others read theirs."""
+"""The pipeline from the files to devices: while one thread sends its batch, others read theirs."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from checkpoint_io.bundle.checksums import BLOCK_BYTES
 from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.parallel import Bytes, Scratch, run_jobs
 from checkpoint_io.runtime.tasks import shielded
-from checkpoint_io.transfer.links import Link, tiles
+from checkpoint_io.transfer.links import Buffer, Link, tiles
 from checkpoint_io.transfer.targets import OnDevice, Request, blank_array
 from sharding_policies import geometry
 from sharding_policies.geometry import Box
 
-# Fills the requests' arrays, on at most so many threads.
+# Fills the requests' arrays, on at most the given number of threads.
 Read = Callable[[Sequence[Request], int], None]
 
-_LEAST_LOAD, _MOST_HEAP_LOAD, _MOST_LOAD = 4 << 20, 8 << 20, 32 << 20
-_LOAD_TILES = 256
+_LEAST_BATCH, _MOST_HEAP_BATCH, _MOST_BATCH = 4 << 20, 8 << 20, 32 << 20
+_BATCH_TILES = 256
 _SMALLEST_TILE = 512 << 10
 _ALIGNMENT = 256
 
@@ -42,11 +42,11 @@ def upload(
     read: Read,
     threads: int,
     budget: Budget,
-    touching: Callable[[OnDevice], object],
+    on_change: Callable[[OnDevice], object],
 ) -> None:
-    """Fills the targets, reading on about `threads` threads. Each is announced as it changes."""
+    """Fills the targets, reading on about `threads` threads. `on_change` precedes each write."""
     if targets:
-        _upload(targets, read, threads, budget, touching)
+        _upload(targets, read, threads, budget, on_change)
 
 
 @shielded
@@ -55,34 +55,36 @@ def _upload(
     read: Read,
     threads: int,
     budget: Budget,
-    touching: Callable[[OnDevice], object],
+    on_change: Callable[[OnDevice], object],
 ) -> None:
     is_heap = any(link.is_heap for target in targets for link in target.links)
-    limit = min(max(budget.total // 8, _LEAST_LOAD), _MOST_HEAP_LOAD if is_heap else _MOST_LOAD)
-    items = [item for target in sorted(targets, key=_place) for item in _items(target, limit)]
+    limit = min(max(budget.total // 8, _LEAST_BATCH), _MOST_HEAP_BATCH if is_heap else _MOST_BATCH)
+    items = [
+        item for target in sorted(targets, key=_file_position) for item in _items(target, limit)
+    ]
     read(_first_elements(items), threads)
-    loads = list(_loads(items, limit))
-    widest = max((sum(item.nbytes for item in load) for load in loads), default=0)
+    batches = list(_batches(items, limit))
+    widest = max((sum(item.nbytes for item in batch) for batch in batches), default=0)
     # A quarter of the budget is left for the reads. A framework may copy what is not pinned.
     most = min(threads, max(budget.total * 3 // (4 * max(widest, 1)), 2))
     with budget.workers(most, widest) as workers:
-        each = -(-threads // max(min(workers, len(loads)), 1))
+        each = -(-threads // max(min(workers, len(batches)), 1))
         uploader = _Uploader(
-            items, lambda requests: read(requests, each), touching, min(widest, limit)
+            items, lambda requests: read(requests, each), on_change, min(widest, limit)
         )
-        run_jobs(loads, uploader.carry, workers)
+        run_jobs(batches, uploader.upload_batch, workers)
     for target in targets:
-        if target not in uploader.left:  # It keeps all its values.
+        if target not in uploader.items_left:  # It keeps all its values.
             target.finish()
 
 
-def _place(target: OnDevice) -> tuple[int, int]:
+def _file_position(target: OnDevice) -> tuple[int, int]:
     pieces = target.parts[0][0].stored.pieces
     return (pieces[0].shard, pieces[0].offset) if pieces else (0, 0)
 
 
 def _items(target: OnDevice, limit: int) -> list[_Item]:
-    """Parts that lie side by side share checksum blocks, so they go row by row together."""
+    """Cuts a target into items. Parts side by side share checksum blocks, so go in row order."""
     bands = len({box.start[1:] for _, box in target.parts})
     most = max(limit // bands, _SMALLEST_TILE)
     items = []
@@ -103,8 +105,8 @@ def _padded(nbytes: int) -> int:
     return nbytes + -nbytes % _ALIGNMENT
 
 
-def _new_array(box: Box, dtype: Any, nbytes: int) -> NDArray[Any]:
-    """A large one is aligned, so that no framework copies it first, and stays out of the heap."""
+def _new_array(box: Box, dtype: np.dtype[Any], nbytes: int) -> NDArray[Any]:
+    """An empty array. If large, it is off the heap, and aligned so that no framework copies it."""
     if nbytes < _SMALLEST_TILE:
         return np.empty(box.shape, dtype)
     return np.ndarray(box.shape, dtype, Scratch().take(nbytes))
@@ -115,7 +117,7 @@ def _first_elements(items: Sequence[_Item]) -> list[Request]:
 
     The first read of such a piece checks all of it, and every thread would be the first.
     """
-    wanted: dict[tuple[str, Box], Request] = {}
+    requests: dict[tuple[str, Box], Request] = {}
     for item in items:
         match = item.target.parts[item.part][0]
         for piece in match.stored.pieces if item.box.shape != match.stored.shape else ():
@@ -123,43 +125,45 @@ def _first_elements(items: Sequence[_Item]) -> list[Request]:
                 shared = geometry.intersect(piece.box, item.box)
                 if shared and shared != piece.box:
                     key, first = match.stored.key, Box(shared.start, [1] * len(shared.shape))
-                    wanted[key, piece.box] = Request(key, first)
-    return list(wanted.values())
+                    requests[key, piece.box] = Request(key, first)
+    return list(requests.values())
 
 
-def _loads(items: Sequence[_Item], limit: int) -> Iterator[list[_Item]]:
-    load: list[_Item] = []
+def _batches(items: Sequence[_Item], limit: int) -> Iterator[list[_Item]]:
+    batch: list[_Item] = []
     held = 0
     for item in items:
-        if load and (held + item.nbytes > limit or len(load) == _LOAD_TILES):
-            yield load
-            load, held = [], 0
-        load.append(item)
+        if batch and (held + item.nbytes > limit or len(batch) == _BATCH_TILES):
+            yield batch
+            batch, held = [], 0
+        batch.append(item)
         held += item.nbytes
-    if load:
-        yield load
+    if batch:
+        yield batch
 
 
 class _Uploader:
+    """Uploads batches on many threads. Each part has a lock, and `_lock` guards `items_left`."""
+
     def __init__(
         self,
         items: Sequence[_Item],
         read: Callable[[Sequence[Request]], None],
-        touching: Callable[[OnDevice], object],
+        on_change: Callable[[OnDevice], object],
         staging_bytes: int,
     ) -> None:
-        self.left = collections.Counter(item.target for item in items)
-        self._read, self._touching = read, touching
+        self.items_left = collections.Counter(item.target for item in items)
+        self._read, self._on_change = read, on_change
         self._staging_bytes = staging_bytes
         self._stagings: dict[Scratch, Bytes | None] = {}  # Each thread has a scratch of its own.
         self._locks = {(item.target, item.part): threading.Lock() for item in items}
         self._lock = threading.Lock()
 
-    def carry(self, load: Sequence[_Item], thread: Scratch) -> None:
-        """Reads a load, sends it, and hands it to its targets."""
+    def upload_batch(self, batch: Sequence[_Item], thread: Scratch) -> None:
+        """Reads a batch, sends it, and hands it to its targets."""
         by_link: dict[Link, list[tuple[_Item, NDArray[Any]]]] = {}
         requests = []
-        for item, array in zip(load, self._arrays(load, thread), strict=True):
+        for item, array in zip(batch, self._arrays(batch, thread), strict=True):
             requests += item.target.parts[item.part][0].requests(item.box, array)
             by_link.setdefault(item.target.links[item.part], []).append((item, array))
         self._read(requests)
@@ -167,10 +171,10 @@ class _Uploader:
             for (item, _), buffer in zip(own, link.send([a for _, a in own]), strict=True):
                 self._hand_over(item, buffer)
 
-    def _arrays(self, load: Sequence[_Item], thread: Scratch) -> Iterator[NDArray[Any]]:
+    def _arrays(self, batch: Sequence[_Item], thread: Scratch) -> Iterator[NDArray[Any]]:
         """Where each item is read to: the thread's pinned memory, or else an array of its own."""
         offset = 0
-        for target, part, box, nbytes in load:
+        for target, part, box, nbytes in batch:
             match, held = target.parts[part]
             if thread not in self._stagings:
                 self._stagings[thread] = target.links[part].staging(self._staging_bytes)
@@ -183,12 +187,12 @@ class _Uploader:
                 yield np.ndarray(box.shape, match.dtype.numpy, staging, offset)
                 offset += nbytes
 
-    def _hand_over(self, item: _Item, buffer: Any) -> None:
+    def _hand_over(self, item: _Item, buffer: Buffer) -> None:
         with self._locks[item.target, item.part]:
-            self._touching(item.target)
+            self._on_change(item.target)
             item.target.take(item.part, item.box, buffer)
         with self._lock:
-            self.left[item.target] -= 1
-            is_last = not self.left[item.target]
+            self.items_left[item.target] -= 1
+            is_last = not self.items_left[item.target]
         if is_last:
             item.target.finish()

@@ -55,7 +55,7 @@ def reuse_files(
     def stage(shard: int, _: object) -> None:
         old, pairs = found[shard]
         if old not in audit.damaged and all(_ends_agree(*pair, audit) for pair in pairs):
-            file = ReusedFile(old, files[shard][0], audit.turns[old], ())
+            file = ReusedFile(old, files[shard][0], audit.phases[old], ())
             work = Increment((), reused=[file], base=base)
             refused, _, (turn,) = borrow(work, (), staging, shard, Team.alone())
             if not refused:

@@ -16,32 +16,32 @@ from checkpoint_io.storage.base import Stamp
 from sharding_policies import log
 
 _NUMBERED = re.compile(r"(.*?)(\d{1,18})(\D*)", re.DOTALL)
-_said: set[str] = set()
+_warned: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """An index, and the state of its files when it was read."""
+    """The checkpoint that a save may reuse, and the state of its files when it was opened."""
 
     reader: BundleReader
     modified: float  # Of the index.
     stamps: dict[int, Stamp]  # Of the data files that are there and long enough.
 
 
-def say_once(folder: str, message: str) -> None:
+def warn_once(folder: str, message: str) -> None:
     """Warns of a lasting reason to write in full, but not at every save."""
-    topic = re.sub(r"\d+$", "", folder)  # Some programs make a folder for each step.
-    if topic not in _said:
-        _said.add(topic)
+    series = re.sub(r"\d+$", "", folder)  # Some programs make a folder for each step.
+    if series not in _warned:
+        _warned.add(series)
         log.warning("%s", message)
 
 
 def open_base(
     target: Location, given: Location | None, search: bool, note: bytes, settings: Settings
 ) -> Base | None:
-    """The last checkpoint beside `target` if we `search`, or else the `given` one.
+    """Opens the base: with `search`, the last checkpoint beside `target`, or else `given`.
 
-    None if there is none to trust. `note` is the damage note of the target's folder.
+    Returns None if no base can be trusted. `note` is the damage note of the target's folder.
     """
     try:
         place = (_last_beside(target) if search else None) or given
@@ -49,7 +49,7 @@ def open_base(
             return None
         if _root(place.path) != _root(target.path):
             where = os.path.dirname(target.path)
-            say_once(where, f"Writing in full to {where}: {place.path} is in another storage.")
+            warn_once(where, f"Writing in full to {where}: {place.path} is in another storage.")
             return None
         reader = BundleReader(place, settings)
         if lineage := reader.header.lineage:
@@ -76,7 +76,7 @@ def _last_beside(target: Location) -> Location | None:
         matches = filter(None, map(_NUMBERED.fullmatch, present))
         series = sorted((int(m[2]), m[0]) for m in matches if m.group(1, 3) == own.group(1, 3))
         below = [other for number, other in series if number < int(own[2])]
-        # Numbers rise, or start again. Asking for the time of every one would take too long.
+        # Numbers rise, or start again. Asking for every index's time would take too long.
         names = [*below[-1:], *names, *(other for _, other in series[-1:])]
     places = [Location(target.storage, os.path.join(folder, n)) for n in dict.fromkeys(names)]
     return max(places, key=_modified) if len(places) > 1 else next(iter(places), None)

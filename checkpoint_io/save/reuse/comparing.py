@@ -12,7 +12,7 @@ from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.parallel import Scratch
 from checkpoint_io.save.encoders import Encoder, encoder_for
-from checkpoint_io.transfer.downloads import Downloads, Feed, Need
+from checkpoint_io.transfer.downloads import BoxStream, Downloads, StreamRange
 from checkpoint_io.transfer.sources import Source
 
 _STEP = 4 * BLOCK_BYTES
@@ -28,7 +28,7 @@ def seems_all_new(sources: Mapping[StoredPiece, Source]) -> bool:
     pieces = list(sources)
     if sum(piece.size for piece in pieces) < _SMALLEST_SAMPLED:
         return False
-    # The sample differs from one base to the next, but a plan and its save draw the same.
+    # The sample differs from one base to the next, but a dry run and its save agree.
     rng, scratch = random.Random(b"".join(piece.digests for piece in pieces)), Scratch()
     encoders: dict[StoredPiece, Encoder] = {}
     for piece in rng.choices(pieces, [piece.size for piece in pieces], k=_SAMPLES):
@@ -41,38 +41,38 @@ def seems_all_new(sources: Mapping[StoredPiece, Source]) -> bool:
 
 
 def changed_blocks(
-    sources: Mapping[StoredPiece, Source], budget: Budget, beat: Callable[[], None]
+    sources: Mapping[StoredPiece, Source], budget: Budget, heartbeat: Callable[[], None]
 ) -> dict[StoredPiece, set[int]]:
-    """For each stored piece, the numbers in its file of the blocks that its source differs in."""
+    """For each stored piece, the numbers of the file's blocks that differ from its source."""
     changed: dict[StoredPiece, set[int]] = {piece: set() for piece in sources}
 
     def compare(batch: list[_Range], scratch: Scratch) -> None:
         for part in batch:
             changed[part[0]].update(_differing(part, scratch))
-        beat()
+        heartbeat()
 
     downloads = Downloads([(source, piece.box) for piece, source in sources.items()], budget)
-    feeds = dict(zip(sources, downloads.feeds, strict=True))
+    streams = dict(zip(sources, downloads.streams, strict=True))
 
-    def needs(batch: list[_Range]) -> Iterator[Need]:
+    def ranges(batch: list[_Range]) -> Iterator[StreamRange]:
         for piece, _, start, stop in batch:
-            if feed := feeds[piece]:
-                yield feed, start - piece.offset, stop - piece.offset
+            if stream := streams[piece]:
+                yield stream, start - piece.offset, stop - piece.offset
 
     # A source that is not a view makes up to two more copies on its way.
     views = all(source.is_view for source in sources.values())
     threads = min(max(os.cpu_count() or 1, 2), _MOST_THREADS)
-    downloads.run(_batches(sources, feeds), needs, compare, threads, _STEP * (1 if views else 3))
+    downloads.run(_batches(sources, streams), ranges, compare, threads, _STEP * (1 if views else 3))
     return changed
 
 
 def _batches(
-    sources: Mapping[StoredPiece, Source], feeds: Mapping[StoredPiece, Feed | None]
+    sources: Mapping[StoredPiece, Source], streams: Mapping[StoredPiece, BoxStream | None]
 ) -> Iterator[list[_Range]]:
     batch: list[_Range] = []
     held = 0
     for piece, source in sources.items():
-        encoder = encoder_for(source, piece.box, feeds[piece])
+        encoder = encoder_for(source, piece.box, streams[piece])
         start, end = piece.offset, piece.offset + piece.size
         while start < end:
             stop = min(start - start % BLOCK_BYTES + _STEP, end)

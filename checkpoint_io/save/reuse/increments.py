@@ -14,34 +14,34 @@ from checkpoint_io.runtime.tasks import shielded
 from checkpoint_io.save.reuse import choosing, comparing, matching
 from checkpoint_io.save.reuse.auditing import Audit
 from checkpoint_io.save.reuse.bases import Base, open_base
-from checkpoint_io.save.reuse.matching import Run
+from checkpoint_io.save.reuse.matching import RowRange
 from checkpoint_io.storage import Location, damage_notes
 from checkpoint_io.transfer.sources import Source
 from sharding_policies import limits, log
 from sharding_policies.plan import Plan
 from sharding_policies.validation import Cut, Layout
 
-_HALF = 8  # Of a fingerprint: first what the policy was given, then what it planned.
+_HALF_FINGERPRINT = 8  # Bytes. The first half covers the policy's input, the second its plan.
 
 
 @dataclasses.dataclass(frozen=True)
 class ReusedFile:
-    """A data file of the base, and the pieces in it that still hold, by position of the source."""
+    """A data file of the base, and its unchanged pieces, each with its source's position."""
 
     shard: int
     size: int
-    turn: int
+    phase: int
     pieces: Sequence[tuple[int, StoredPiece]]
 
     @property
     def cuts(self) -> list[Cut]:
-        """What to write if the file cannot be had after all."""
+        """The cuts to write if the file cannot be linked or copied."""
         return [Cut(tensor, piece.box) for tensor, piece in self.pieces]
 
 
 @dataclasses.dataclass(frozen=True)
 class Increment:
-    """One worker's files: first those that it reuses, then those that it writes."""
+    """One worker's files: first the reused files, then the new ones."""
 
     written: Sequence[Sequence[Cut]]
     fingerprint: bytes = b""  # Empty in a save that is not incremental.
@@ -50,7 +50,7 @@ class Increment:
 
     @property
     def file_count(self) -> int:
-        """The number of all its files."""
+        """The number of reused and new files."""
         return len(self.reused) + len(self.written)
 
 
@@ -81,25 +81,24 @@ def plan_increment(
     if comparing.seems_all_new(compared):
         return full
     budget, changed = base.reader.settings.budget, dict[StoredPiece, set[int]]()
-    steps: list[
-        Callable[[], None]
-    ] = [  # One waits for the storage while the other keeps the processors busy.
+    # One step waits for the storage while the other keeps the processors busy.
+    steps: list[Callable[[], None]] = [
         lambda: audit.check_share(compared),
         lambda: changed.update(comparing.changed_blocks(compared, budget, team.heartbeat)),
     ]
     run_jobs(steps, lambda step, _: step(), len(steps))
-    runs = [run for own in planned for run in matching.runs_of(own, changed)]
-    kept, written = choosing.arrange(runs, choosing.worth_keeping(runs, base))
-    audit.sum_ends(_place(run) for own in kept.values() for run in own)
+    ranges = [part for own in planned for part in matching.row_ranges(own, changed)]
+    kept, written = choosing.arrange(ranges, choosing.worth_keeping(ranges, base))
+    audit.sum_ends(_stored_range(part) for own in kept.values() for part in own)
     if audit.damaged & kept.keys():
-        sound = {shard: own for shard, own in kept.items() if shard not in audit.damaged}
-        kept, written = choosing.arrange(runs, sound)
-    if 2 * len(runs) > limits.MAX_ENTRIES // team.size:
+        intact = {shard: own for shard, own in kept.items() if shard not in audit.damaged}
+        kept, written = choosing.arrange(ranges, intact)
+    if 2 * len(ranges) > limits.MAX_ENTRIES // team.size:
         return full
     reused = []
-    for shard, own_runs in kept.items():
-        pieces = [_entry(run, sources, audit) for run in own_runs]
-        reused.append(ReusedFile(shard, base.stamps[shard].size, audit.turns[shard], pieces))
+    for shard, own_ranges in kept.items():
+        pieces = [_entry(part, sources, audit) for part in own_ranges]
+        reused.append(ReusedFile(shard, base.stamps[shard].size, audit.phases[shard], pieces))
     return Increment(written, full.fingerprint, reused, base)
 
 
@@ -125,7 +124,9 @@ def _fingerprint(layout: Layout) -> bytes:
     infos = layout.tensors
     given = [(t.key, t.dtype, t.shape, t.box.start, t.box.shape, t.nbytes) for t in infos]
     files = [[(n, box.start, box.shape) for n, box in cuts] for cuts in layout.shards]
-    return b"".join(digests.digest(ascii(facts).encode())[:_HALF] for facts in (given, files))
+    return b"".join(
+        digests.digest(ascii(facts).encode())[:_HALF_FINGERPRINT] for facts in (given, files)
+    )
 
 
 def _has_same_policy(header: Header, layout: Layout, fingerprint: bytes, team: Team) -> bool:
@@ -137,17 +138,17 @@ def _has_same_policy(header: Header, layout: Layout, fingerprint: bytes, team: T
     if len(header.lineage.plans) != team.size:
         return False
     earlier = header.lineage.plans[team.rank]
-    return earlier == fingerprint or earlier[:_HALF] != fingerprint[:_HALF]
+    return earlier == fingerprint or earlier[:_HALF_FINGERPRINT] != fingerprint[:_HALF_FINGERPRINT]
 
 
-def _place(run: Run) -> tuple[StoredPiece, digests.ByteRange]:
-    assert run.piece is not None
-    return run.piece, run.planned.span(run.piece, run.rows)
+def _stored_range(part: RowRange) -> tuple[StoredPiece, digests.ByteRange]:
+    assert part.piece is not None
+    return part.piece, part.planned.span(part.piece, part.rows)
 
 
-def _entry(run: Run, sources: Sequence[Source], audit: Audit) -> tuple[int, StoredPiece]:
-    (stored, span), tensor = _place(run), run.planned.cut.tensor
-    piece = digests.excerpt(stored, run.planned.box(run.rows), span, audit.ends[stored])
+def _entry(part: RowRange, sources: Sequence[Source], audit: Audit) -> tuple[int, StoredPiece]:
+    (stored, span), tensor = _stored_range(part), part.planned.cut.tensor
+    piece = digests.excerpt(stored, part.planned.box(part.rows), span, audit.ends[stored])
     if sources[tensor].dashed and piece.box == sources[tensor].info.box:
         piece.dashed = sources[tensor].dashed
     return tensor, piece

@@ -1,6 +1,6 @@
 """Pairs what the policy has planned with the stored pieces that hold the same elements.
 
-All is cut along one axis of a planned piece, so that every part is one range of a file.
+A planned piece is cut along only one axis, so that every part is one range of a file.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ SMALLEST_SLICE = 2 << 20
 
 
 @dataclasses.dataclass(eq=False)
-class Planned:
-    """A piece of the policy's plan, as rows. One that must stay whole counts as a single row."""
+class PlannedPiece:
+    """A piece of the policy's plan, as rows. A piece that must stay whole is a single row."""
 
     file: int
     cut: Cut
     axis: int | None
     rows: range
     row_bytes: int
-    stored: list[StoredPiece]  # Those that meet it, and differ from it only in their rows.
+    stored: list[StoredPiece]  # The pieces that overlap it, and differ only in their rows.
 
     def box(self, rows: range) -> Box:
         """The box of some rows."""
@@ -41,7 +41,7 @@ class Planned:
         return Box(start, shape)
 
     def rows_of(self, piece: StoredPiece) -> range:
-        """The rows of one of its stored pieces."""
+        """The rows that a piece of `stored` holds."""
         if self.axis is None:
             return self.rows
         return range(piece.box.start[self.axis], piece.box.stop[self.axis])
@@ -52,10 +52,10 @@ class Planned:
         return start, start + len(rows) * self.row_bytes
 
     def cells(self) -> list[range]:
-        """The ranges of rows that are reused or written as one.
+        """The ranges of rows that are reused or written as a unit.
 
         They lie on a grid of the whole tensor, so that one save after another cuts in the same
-        places. That bounds the slices however long it goes on.
+        places. That bounds the number of slices, however many saves follow.
         """
         step, rows = -(-SMALLEST_SLICE // max(self.row_bytes, 1)), self.rows
         inner = range(-(-rows.start // step) * step + step, rows.stop - step + 1, step)
@@ -63,10 +63,10 @@ class Planned:
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
-    """Rows of a planned piece, and the stored piece that has their present values, if one has."""
+class RowRange:
+    """Rows of a planned piece, and the stored piece that holds them if they are unchanged."""
 
-    planned: Planned
+    planned: PlannedPiece
     rows: range
     piece: StoredPiece | None
 
@@ -81,7 +81,7 @@ def match(
     stored: Mapping[str, StoredTensor],
     files: Collection[int],
     skip: Collection[int],
-) -> list[Planned]:
+) -> list[PlannedPiece]:
     """Every planned piece, with its candidates in `files`. Tensors in `skip` get none."""
     indexes: dict[str, BoxIndex] = {}
     found = []
@@ -103,16 +103,16 @@ def match(
     return found
 
 
-def _as_rows(file: int, cut: Cut, info: TensorInfo) -> Planned:
+def _as_rows(file: int, cut: Cut, info: TensorInfo) -> PlannedPiece:
     box, nbytes = cut.box, piece_bytes(info, cut.box)
     if info.splittable and dtypes.BY_NAME[info.dtype].itemsize and box.size > 1:
         axis = next(axis for axis, length in enumerate(box.shape) if length > 1)
         rows = range(box.start[axis], box.stop[axis])
-        return Planned(file, cut, axis, rows, nbytes // len(rows), [])
-    return Planned(file, cut, None, range(1), nbytes, [])
+        return PlannedPiece(file, cut, axis, rows, nbytes // len(rows), [])
+    return PlannedPiece(file, cut, None, range(1), nbytes, [])
 
 
-def _fits(piece: StoredPiece, planned: Planned, info: TensorInfo) -> bool:
+def _fits(piece: StoredPiece, planned: PlannedPiece, info: TensorInfo) -> bool:
     if width := dtypes.BY_NAME[info.dtype].itemsize:
         if piece.offset % width or not digests.has_block_crcs(piece):
             return False
@@ -125,8 +125,10 @@ def _fits(piece: StoredPiece, planned: Planned, info: TensorInfo) -> bool:
     )
 
 
-def runs_of(planned: Planned, changed: Mapping[StoredPiece, Collection[int]]) -> Iterator[Run]:
-    """Covers a planned piece with the fewest runs. `changed` has block numbers of the files."""
+def row_ranges(
+    planned: PlannedPiece, changed: Mapping[StoredPiece, Collection[int]]
+) -> Iterator[RowRange]:
+    """Covers a planned piece with the fewest ranges. `changed` holds block numbers."""
     pieces = sorted(planned.stored, key=lambda piece: -planned.rows_of(piece).start)
     start, last = planned.rows.start, None
     for cell in planned.cells():
@@ -139,7 +141,7 @@ def runs_of(planned: Planned, changed: Mapping[StoredPiece, Collection[int]]) ->
             if not any(number in changed[pieces[-1]] for number in numbers):
                 piece = pieces[-1]
         if piece is not last and cell.start > start:
-            yield Run(planned, range(start, cell.start), last)
+            yield RowRange(planned, range(start, cell.start), last)
             start = cell.start
         last = piece
-    yield Run(planned, range(start, planned.rows.stop), last)
+    yield RowRange(planned, range(start, planned.rows.stop), last)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
-from checkpoint_io.transfer.links import once, passes, random_bits
+from checkpoint_io.transfer.links import once, passes_probe, random_bits
 from sharding_policies import geometry
 from sharding_policies.geometry import Box
 
@@ -106,10 +106,10 @@ def choose_cutter(device: str, dtype: str) -> Cutter | None:
     kind = internals.device_spec(device).device_type
     has_kernels = kind == "CPU" or (kind == "GPU" and dtype in _GPU_KERNELS)
     first, second = (Kernels, Compiled) if has_kernels else (Compiled, Kernels)
-    for way, instead in ((first, "Trying a slower way."), (second, "Such tensors cross whole.")):
+    for way, fallback in ((first, "Trying a slower way."), (second, "Such tensors cross whole.")):
         cutter = way(device, tf.as_dtype(dtype))
         what = f"Slicing {dtype} on {device} with {'XLA' if way is Compiled else 'plain ops'}"
-        if passes(what, instead, functools.partial(_is_right, cutter, device, dtype)):
+        if passes_probe(what, fallback, functools.partial(_is_right, cutter, device, dtype)):
             return cutter
     return None
 

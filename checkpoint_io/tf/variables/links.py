@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import tensors
 from checkpoint_io.tf.variables.cutting import Cutter, choose_cutter
-from checkpoint_io.transfer.links import Link, Room, once, passes, random_bits
+from checkpoint_io.transfer.links import FreeMemory, Link, once, passes_probe, random_bits
 from sharding_policies import dtypes
 from sharding_policies.tf.adapter import task_of
 
@@ -85,7 +85,7 @@ class TensorFlowLink(Link):
         return copies
 
     def _check_graphs(self, dtype: Any) -> bool:
-        def trial() -> bool:
+        def probe() -> bool:
             values = random_bits(dtype.name, (64, 96))
             (sent,) = self._copier(dtype, 1, self.name)(_on_host(values.copy()))
             (back,) = self._copier(dtype, 1, tensors.host_device())(sent)
@@ -94,17 +94,17 @@ class TensorFlowLink(Link):
             )
 
         what = f"Copying {dtype.name} to and from {self.name} in batches"
-        return passes(what, "Each tensor is copied by itself.", trial)
+        return passes_probe(what, "Each tensor is copied by itself.", probe)
 
-    def room(self) -> Room:
+    def free_memory(self) -> FreeMemory:
         if "/device:GPU:" not in self.name:  # XLA's devices claim a limit that is not theirs.
-            return Room(math.inf, math.inf if self.is_heap else 0)
+            return FreeMemory(math.inf, math.inf if self.is_heap else 0)
         limit = internals.memory_limits()[self.name]
         try:
             use = tf.config.experimental.get_memory_info(self.name)
         except ValueError:  # This allocator keeps no statistics.
-            return Room(math.inf, 0)
-        return Room(limit - use["current"], limit - use["peak"])
+            return FreeMemory(math.inf, 0)
+        return FreeMemory(limit - use["current"], limit - use["peak"])
 
     def duplicate(self, buffers: Sequence[Any]) -> list[Any | None]:
         return [_duplicate(buffer) for buffer in buffers]

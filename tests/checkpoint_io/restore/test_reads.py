@@ -44,8 +44,8 @@ def test_damage_is_narrowed_to_its_blocks(blocks, prefix):
     found = [(damage.box.start[0], damage.box.stop[0]) for damage in cio.verify(prefix).damage]
     ends = [(n * MIB - lead, (n + 1) * MIB - lead) for n in blocks]
     assert found == [(max(start, 0), min(stop, array.size)) for start, stop in ends]
-    sound = np.s_[2 * MIB - lead : 3 * MIB - lead]
-    assert bits(cio.open_checkpoint(prefix).read("w", sound)) == bits(array[sound])
+    intact = np.s_[2 * MIB - lead : 3 * MIB - lead]
+    assert bits(cio.open_checkpoint(prefix).read("w", intact)) == bits(array[intact])
 
 
 class Columns(sp.ShardingPolicy):

@@ -110,7 +110,7 @@ def test_what_stock_cannot_join_is_reused_only_whole(tmp_path):
     assert_holds(c, arrays)
 
 
-def test_frozen_and_trained_weights_part_after_one_save(prefix):
+def test_frozen_and_trained_weights_are_split_after_one_save(prefix):
     arrays, written = {"frozen": noise([1000]), "trained": np.zeros(1000, "f4")}, []
     for _ in range(4):
         arrays["trained"] += 1
@@ -179,7 +179,7 @@ def test_refused_links_mean_a_full_write_and_one_warning(tmp_path, monkeypatch, 
     assert "cannot be linked or copied (other device)" in warning
 
 
-def test_a_base_of_symbolic_links_leaves_none(tmp_path):
+def test_symbolic_links_in_the_base_are_resolved(tmp_path):
     arrays = model(9)
     save(tmp_path / "real" / "a", arrays)
     for path in (tmp_path / "real").iterdir():

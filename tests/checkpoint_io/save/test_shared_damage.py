@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.save.reuse.auditing import ROUND
+from checkpoint_io.save.reuse.auditing import AUDIT_PERIOD
 from checkpoint_io.storage import damage_notes, locate
 from checkpoint_io.storage.local.store import LocalStorage
 from tests.support.arrays import MIB, bits, noise
@@ -23,17 +23,17 @@ from tests.support.processes import ROOT, child_env, run_python
 from tests.support.stock import stock_load
 
 
-def test_every_block_is_checked_once_in_a_round(prefix, monkeypatch):
+def test_every_block_is_checked_once_in_an_audit_period(prefix, monkeypatch):
     arrays, policy, reads = {"w": noise([40 * MIB], "u1")}, sp.MaxShardSizePolicy("7MiB"), []
     read_from_storage = LocalStorage.read_from_storage
 
-    def note(self, path, offset, size, scratch):
+    def record(self, path, offset, size, scratch):
         reads[-1].append((os.stat(path).st_ino, offset, size))
         return read_from_storage(self, path, offset, size, scratch)
 
     save(prefix, arrays, policy=policy)
-    monkeypatch.setattr(LocalStorage, "read_from_storage", note)
-    for _ in range(ROUND):
+    monkeypatch.setattr(LocalStorage, "read_from_storage", record)
+    for _ in range(AUDIT_PERIOD):
         reads.append([])
         save(prefix, arrays, policy=policy)
     every = [read for own in reads for read in own]
@@ -42,17 +42,17 @@ def test_every_block_is_checked_once_in_a_round(prefix, monkeypatch):
 
 
 @pytest.mark.parametrize("offset", [5, 2 * MIB + 5, -1], ids=["table", "later block", "strings"])
-def test_silent_damage_is_written_again_within_a_round(offset, prefix, warnings_logged):
+def test_silent_damage_is_written_again_within_an_audit_period(offset, prefix, warnings_logged):
     arrays = {**model(800), "words": np.array([b"some", b"text"], object)}
     (path,) = data_files(save(prefix, arrays))
     rot(path, offset % os.path.getsize(path))
-    for _ in range(ROUND):
+    for _ in range(AUDIT_PERIOD):
         save(prefix, arrays)
     assert_holds(prefix, arrays)
     assert sum("written again from memory" in text for text in warnings_logged()) == 1
 
 
-def test_damage_where_a_tensor_is_cut_anew_gets_no_fresh_checksum(prefix):
+def test_damage_at_a_new_cut_gets_no_fresh_checksum(prefix):
     arrays = {"table": noise([4000, 777], "i4")}
     rot(data_files(save(prefix, arrays))[0], 2 * MIB + 5000)
     arrays["table"][0] += 1
@@ -60,7 +60,7 @@ def test_damage_where_a_tensor_is_cut_anew_gets_no_fresh_checksum(prefix):
     assert_holds(prefix, arrays)
 
 
-def spoil_index(prefix):
+def corrupt_index(prefix):
     flip(prefix + ".index", 20)
 
 
@@ -71,18 +71,18 @@ def write_to_file(prefix):
 
 
 @pytest.mark.parametrize(
-    "harm",
+    "damage",
     [
-        spoil_index,
+        corrupt_index,
         write_to_file,
         lambda prefix: os.remove(prefix + ".index"),
         lambda prefix: os.remove(data_files(prefix)[0]),
         lambda prefix: os.truncate(data_files(prefix)[0], MIB),
     ],
 )
-def test_harm_that_shows_is_never_handed_on(harm, tmp_path, warnings_logged):
+def test_visible_damage_is_never_reused(damage, tmp_path, warnings_logged):
     arrays = model(1000)
-    harm(a := save(tmp_path / "a", arrays))
+    damage(a := save(tmp_path / "a", arrays))
     b = save(tmp_path / "b", arrays, a)
     assert (reused(b), len(warnings_logged())) == ([False], 2)
     assert_holds(b, arrays)
@@ -130,7 +130,7 @@ def test_damage_that_another_process_found_in_an_older_checkpoint(first, finder,
     assert reused(save(tmp_path / "e", arrays, d)) == [True]
 
 
-def test_a_finding_counts_in_this_process_if_the_note_cannot_be_written(prefix, monkeypatch):
+def test_this_process_remembers_damage_if_the_damage_note_cannot_be_written(prefix, monkeypatch):
     def refuse(*_):
         raise OSError(errno.EROFS, "read-only")
 
@@ -143,7 +143,7 @@ def test_a_finding_counts_in_this_process_if_the_note_cannot_be_written(prefix, 
     assert reused(save(prefix, arrays)) == [True]
 
 
-def test_a_note_in_a_store(moto_store):
+def test_a_damage_note_in_a_store_causes_one_full_save(moto_store):
     arrays, where = model(9), {"storage_options": moto_store.options}
     a = save(moto_store.folder + "/a", arrays, **where)
     damage_notes.record(locate(a, moto_store.options).storage, a)
@@ -174,21 +174,21 @@ def test_after_a_fall_back_no_file_of_the_damaged_checkpoint_is_reused(tmp_path)
 def test_a_base_that_is_replaced_or_deleted_before_any_operation(deleted, tmp_path):
     arrays, calls = model(9), []
     others = {key: np.zeros_like(array) for key, array in arrays.items()}
-    for turn in range(1000):
-        a = save(tmp_path / str(turn) / "a", arrays)
+    for step in range(1000):
+        a = save(tmp_path / str(step) / "a", arrays)
         calls.clear()
 
-        def meddle(name, _, turn=turn, a=a):
+        def interfere(name, _, step=step, a=a):
             calls.append(name)
-            if len(calls) == turn + 1:
+            if len(calls) == step + 1:
                 LocalStorage().delete(a) if deleted else save(a, others)
 
-        with Tripwire(meddle):
+        with Tripwire(interfere):
             b = save(tmp_path / "new" / "b", arrays, a)
         assert_holds(b, arrays)
-        if "link" in calls[: max(turn - 2, 0)]:
+        if "link" in calls[: max(step - 2, 0)]:
             break
-    assert turn > 5
+    assert step > 5
 
 
 def versions():
@@ -204,7 +204,7 @@ def holds_new(prefix):
     return is_new
 
 
-def settled(prefix):
+def save_old_version(prefix):
     """The old version in two files, which is as many as the new one takes."""
     old, _ = versions()
     save(prefix, {**old, "trained": old["trained"] - 1})
@@ -216,7 +216,7 @@ def settled(prefix):
 )
 def test_dying_before_any_operation_loses_nothing(name, tmp_path):
     live, copies, (_, new) = tmp_path / "live", [], versions()
-    a = settled(live / "a")
+    a = save_old_version(live / "a")
     with Tripwire(lambda *_: copies.append(shutil.copytree(live, tmp_path / str(len(copies))))):
         save(live / name, new, a, durable=True)
     assert reused(str(live / name)) == [True, False]
@@ -241,22 +241,22 @@ def test_dying_before_any_operation_loses_nothing(name, tmp_path):
 )
 def test_a_fault_at_every_operation(name, error, tmp_path):
     calls, failed, (_, new) = [], 0, versions()
-    for turn in range(1000):
-        folder = tmp_path / str(turn)
-        a, raised = settled(folder / "a"), False
+    for step in range(1000):
+        folder = tmp_path / str(step)
+        a, raised = save_old_version(folder / "a"), False
         calls.clear()
 
-        def trip(name, _, turn=turn):
+        def fail(name, _, step=step):
             calls.append(name)
-            if len(calls) == turn + 1:
+            if len(calls) == step + 1:
                 raise error
 
         try:
-            with Tripwire(trip):
+            with Tripwire(fail):
                 save(folder / name, new, a, durable=True)
         except (cio.CheckpointError, KeyboardInterrupt):
             raised = True
-        if len(calls) <= turn:
+        if len(calls) <= step:
             break
         is_new = holds_new(str(folder / name))
         assert is_new or raised

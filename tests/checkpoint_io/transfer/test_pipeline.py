@@ -1,4 +1,4 @@
-"""The pipeline on simulated devices, which tell what crosses when, and have little memory."""
+"""The pipeline on simulated devices, which record their copies and have little memory."""
 
 import itertools
 import threading
@@ -15,7 +15,7 @@ from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.save.running import SaveJob, run_save
 from checkpoint_io.storage import locate
 from checkpoint_io.storage.local.store import LocalStorage
-from checkpoint_io.transfer.links import Link, Room
+from checkpoint_io.transfer.links import FreeMemory, Link
 from checkpoint_io.transfer.sources import DeviceSource
 from checkpoint_io.transfer.targets import Match, OnDevice
 from sharding_policies import geometry
@@ -54,8 +54,8 @@ class Simulated(Link):
     def staging(self, nbytes):
         return np.full(nbytes, 255, np.uint8)
 
-    def room(self):
-        return Room(self.free, self.free)
+    def free_memory(self):
+        return FreeMemory(self.free, self.free)
 
     def duplicate(self, buffers):
         self.free -= sum(buffer.nbytes for buffer in buffers)
@@ -133,7 +133,7 @@ def test_copies_run_ahead_of_a_stalled_disk_but_only_by_the_budget(prefix):
     assert link.peak <= 24 * MIB
 
 
-def test_small_tensors_cross_in_batches(prefix):
+def test_small_tensors_are_copied_in_batches(prefix):
     link, arrays = Simulated(), {f"a{n}": np.full(5, n, "f") for n in range(300)}
     run_save(job_for(prefix, arrays, [link]))
     fill(*targets_for(prefix, [link]), False, [])
@@ -198,7 +198,7 @@ def test_a_piece_with_one_checksum_is_checked_once(prefix, monkeypatch):
     ("snapshot", "free_mib", "kept_mib"),
     [("auto", 1000, 16), ("auto", 80, 8), ("auto", 10, 0), ("host", 1000, 0), ("device", 80, 16)],
 )
-def test_a_snapshot_takes_only_the_room_there_is(snapshot, free_mib, kept_mib, prefix):
+def test_a_snapshot_takes_only_free_device_memory(snapshot, free_mib, kept_mib, prefix):
     link, arrays = Simulated(free=free_mib * MIB), blocks(4, 4)
     job = job_for(prefix, arrays, [link], in_background=True, snapshot=snapshot)
     assert link.free == (free_mib - kept_mib) * MIB
@@ -208,7 +208,7 @@ def test_a_snapshot_takes_only_the_room_there_is(snapshot, free_mib, kept_mib, p
     assert_stored(prefix, blocks(4, 4))
 
 
-def test_a_snapshot_is_not_crowded_out_by_the_peak_of_the_last(prefix):
+def test_a_snapshot_does_not_shrink_because_of_the_previous_one(prefix):
     link = Simulated(free=96 * MIB)
     for _ in range(2):
         job_for(prefix, blocks(4, 4), [link], in_background=True)
