@@ -21,13 +21,13 @@ from checkpoint_io.transfer.targets import ArrayTarget, Match
 
 
 class JaxArrays(Arrays):
-    """Serves a `jax.Array`, what stands for one, and a Keras variable on the JAX backend."""
+    """Serves a `jax.Array`, a `ShapeDtypeStruct`, and a Keras variable on the JAX backend."""
 
     def sources(
         self, key: str, value: Array, stock_compatible: bool, snapshot: bool
     ) -> Sequence[Source]:
         if isinstance(value, jax.Array):
-            return jax_sources(key, value, stock_compatible, snapshot)
+            return jax_sources(key, value, stock_compatible)
         return super().sources(key, value, stock_compatible, snapshot)
 
     def target(self, match: Match, like: Like) -> ArrayTarget:
@@ -51,7 +51,7 @@ class JaxArrays(Arrays):
     def typed_like(self, array: Array, like: Like) -> Array:
         if is_random_key(like):
             # Tracing is the public way to the implementation of keys that have no values.
-            found: list[Any] = []
+            found: list[object] = []
             abstract = jax.ShapeDtypeStruct(like.shape, like.dtype)
             jax.eval_shape(lambda keys: found.append(jax.random.key_impl(keys)), abstract)
             return jax.random.wrap_key_data(array, impl=found[0])

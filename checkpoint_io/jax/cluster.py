@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax._src import distributed  # JAX has no public way to its coordination service.
 
+from checkpoint_io.arrays import Like
 from checkpoint_io.cluster import shares
 from checkpoint_io.cluster.service import KeyTakenError, NoValueError, ServiceBoard
 from checkpoint_io.cluster.team import Team
@@ -21,7 +22,7 @@ from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo
 
 _Holders = tuple[int, ...]  # Processes, in order.
-_MEANINGS = {"ALREADY_EXISTS": KeyTakenError, "DEADLINE_EXCEEDED": NoValueError}
+_ERROR_CLASSES = {"ALREADY_EXISTS": KeyTakenError, "DEADLINE_EXCEEDED": NoValueError}
 
 
 class _CoordinationBoard(ServiceBoard):
@@ -36,11 +37,11 @@ class _CoordinationBoard(ServiceBoard):
         if not isinstance(error, jax.errors.JaxRuntimeError):
             return None
         line = str(error).partition("\n")[0]
-        return _MEANINGS.get(line.partition(":")[0], ConnectionError)(line)
+        return _ERROR_CLASSES.get(line.partition(":")[0], ConnectionError)(line)
 
 
-def spans_processes(value: Any) -> bool:
-    """Whether other processes hold parts or replicas of an array, or of what stands for one."""
+def spans_processes(value: Like) -> bool:
+    """Whether other processes hold parts or replicas of an array, or of a `ShapeDtypeStruct`."""
     if not jax.distributed.is_initialized() or isinstance(value, jax.core.Tracer):
         return False
     sharding = sharding_of(value)
@@ -54,7 +55,7 @@ def new_team(timeout: float) -> Team:
 
 def take_share(
     team: Team,
-    arrays: Mapping[str, Any],
+    arrays: Mapping[str, jax.Array],
     rest: Sequence[Source],
     stock_compatible: bool,
     snapshot: bool,
@@ -79,12 +80,12 @@ def take_share(
             )
         is_whole = len(holders) == 1 or not info.box.size
         if not is_whole and not needs_joining(info.dtype, len(info.shape), stock_compatible):
-            blocks = block_parts(info.key, array, snapshot)
+            blocks = block_parts(info.key, array)
             for block in block_sources(blocks, recorded(array.sharding), stock_compatible):
                 groups[holders[block.info.box]].append(block)
         elif writers := _holders_of_all(holders, info):
             if team.rank in writers:
-                groups[writers] += jax_sources(info.key, array, stock_compatible, snapshot)
+                groups[writers] += jax_sources(info.key, array, stock_compatible)
         else:
             scattered[info.key] = array
     own = list(rest) if team.is_leader else []
@@ -93,7 +94,7 @@ def take_share(
     return own + _gathered(team, scattered, fingerprint), fingerprint
 
 
-def _holders(sharding: Any, shape: tuple[int, ...]) -> dict[Box, _Holders]:
+def _holders(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> dict[Box, _Holders]:
     """The processes that hold each distinct block."""
     found = collections.defaultdict(set)
     for device, index in sharding.devices_indices_map(shape).items():
@@ -102,17 +103,17 @@ def _holders(sharding: Any, shape: tuple[int, ...]) -> dict[Box, _Holders]:
 
 
 def _holders_of_all(holders: Mapping[Box, _Holders], info: TensorInfo) -> _Holders:
-    """The processes that can write a tensor whole. The first block stands for an empty one."""
+    """The processes that can write a tensor whole. For an empty tensor, the first block's."""
     if not info.box.size:
         return holders[min(holders, key=lambda box: box.start)]
     return tuple(sorted(set.intersection(*map(set, holders.values()))))
 
 
-def _gathered(team: Team, arrays: Mapping[str, Any], fingerprint: str) -> list[Source]:
+def _gathered(team: Team, arrays: Mapping[str, jax.Array], fingerprint: str) -> list[Source]:
     """Joins, one at a time, tensors that must be written whole. Only its writer keeps each."""
     if not arrays:
         return []
-    # A collective op that the others do not run would hang, so first see that they will.
+    # A collective op that the others do not run would hang, so first check that they will.
     team.agree({"tensors": fingerprint + ascii(list(arrays))})
     own: list[Source] = []
     loads = [0] * team.size
@@ -123,7 +124,7 @@ def _gathered(team: Team, arrays: Mapping[str, Any], fingerprint: str) -> list[S
         writer = min(processes, key=loads.__getitem__)
         loads[writer] += array.nbytes
         if writer == team.rank:
-            blocks = block_parts(key, whole, snapshot=False)
+            blocks = block_parts(key, whole)
             own += block_sources(blocks, recorded(array.sharding), stock_compatible=True)
         del whole
     return own

@@ -29,8 +29,8 @@ _SMALL_BYTES = 64 << 10  # Arrays up to this size are read together, and replace
 class _VariableTarget(Composite):
     """Gives a variable a new array that is laid out as its present one is.
 
-    With `in_place`, the old array goes first, so that the two never take memory together. All
-    go at once only if the files have been verified, since a read that fails leaves them zeros.
+    With `in_place`, the old array is freed first, so that the two never take memory together. All
+    are freed at once only if the files are verified, since a failed read leaves them as zeros.
     """
 
     def __init__(self, match: Match, variable: Variable, in_place: bool, is_verified: bool) -> None:

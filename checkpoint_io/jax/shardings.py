@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from checkpoint_io.arrays import Like
 from sharding_policies.geometry import Box
 from sharding_policies.mesh import Mesh, PartitionSpec, Sharding, device_number
 
@@ -18,8 +18,8 @@ def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:
     return Box([span.start for span in spans], map(len, spans))
 
 
-def sharding_of(like: Any) -> Any:
-    """The sharding that an array, or what stands for one, has on real devices; else None.
+def sharding_of(like: Like) -> jax.sharding.Sharding | None:
+    """The sharding that an array, or a `ShapeDtypeStruct`, has on real devices; else None.
 
     `jax.eval_shape` gives meshes with no devices, which stand for that of `jax.set_mesh`.
     """
@@ -39,12 +39,12 @@ def sharding_of(like: Any) -> Any:
     return jax.sharding.NamedSharding(current, sharding.spec, memory_kind=sharding.memory_kind)
 
 
-def recorded(sharding: Any) -> Sharding | None:
-    """What a checkpoint notes of a sharding, which is nothing unless it has a mesh."""
+def recorded(sharding: jax.sharding.Sharding) -> Sharding | None:
+    """The sharding for a checkpoint to record. None unless it has a mesh."""
     return from_jax(sharding) if isinstance(sharding, jax.sharding.NamedSharding) else None
 
 
-def from_jax(sharding: Any) -> Sharding:
+def from_jax(sharding: jax.sharding.Sharding) -> Sharding:
     """A `NamedSharding` as ours, on the same devices."""
     if not isinstance(sharding, jax.sharding.NamedSharding):
         raise ValueError(f"A {type(sharding).__name__} has no mesh; only a NamedSharding converts.")
@@ -55,14 +55,14 @@ def from_jax(sharding: Any) -> Sharding:
     return Mesh(dict(sharding.mesh.shape), devices).shard(PartitionSpec(*spec))
 
 
-def to_jax(sharding: Sharding) -> Any:
-    """Ours as a `NamedSharding`. Numbers and TensorFlow's names pick among `jax.devices()`."""
-    at_hand, devices = jax.devices(), []
+def to_jax(sharding: Sharding) -> jax.sharding.NamedSharding:
+    """Our sharding as JAX's. Device numbers and TensorFlow's names pick among `jax.devices()`."""
+    available, devices = jax.devices(), []
     for device in sharding.mesh.devices:
         if not isinstance(device, jax.Device):
-            if not 0 <= (number := device_number(device)) < len(at_hand):
-                raise ValueError(f"JAX has no device {number}. Its devices are {at_hand}.")
-            device = at_hand[number]
+            if not 0 <= (number := device_number(device)) < len(available):
+                raise ValueError(f"JAX has no device {number}. Its devices are {available}.")
+            device = available[number]
         devices.append(device)
     axes = sharding.mesh.axes
     mesh = jax.sharding.Mesh(np.array(devices).reshape(tuple(axes.values())), tuple(axes))

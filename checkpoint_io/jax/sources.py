@@ -18,20 +18,20 @@ from sharding_policies.geometry import Box
 from sharding_policies.tensors import TensorInfo, storable
 
 
-def on_host(device: Any) -> bool:
+def on_host(device: jax.Device) -> bool:
     """Whether NumPy can view a device's memory."""
     return bool(device.platform == "cpu")
 
 
-def is_random_key(value: Any) -> bool:
-    """Whether an array, or what stands for one, holds typed random keys."""
+def is_random_key(value: object) -> bool:
+    """Whether an array or a `ShapeDtypeStruct` holds typed random keys."""
     return isinstance(value, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
         value.dtype, jax.dtypes.prng_key
     )
 
 
-def stored_array(key: str, array: Any) -> Any:
-    """The array that a checkpoint holds for this one: itself, or the bits of its random keys."""
+def stored_array(key: str, array: jax.Array) -> jax.Array:
+    """The array that a checkpoint holds for `array`: itself, or the bits of its random keys."""
     if isinstance(array, jax.core.Tracer):
         raise TypeError(f"Cannot save {key!r} from inside a traced function.")
     if array.is_deleted():
@@ -42,17 +42,17 @@ def stored_array(key: str, array: Any) -> Any:
     return jax.random.key_data(array) if is_random_key(array) else array
 
 
-def jax_sources(key: str, array: Any, stock_compatible: bool, snapshot: bool) -> Sequence[Source]:
+def jax_sources(key: str, array: jax.Array, stock_compatible: bool) -> Sequence[Source]:
     """The sources of an array that this process holds all of. See `cluster` for the others."""
     array = stored_array(key, array)
-    blocks = block_parts(key, array, snapshot)
+    blocks = block_parts(key, array)
     return block_sources(blocks, recorded(array.sharding), stock_compatible)
 
 
-def block_parts(key: str, array: Any, snapshot: bool) -> list[Source]:
+def block_parts(key: str, array: jax.Array) -> list[Source]:
     """One source for each distinct block that this process holds of an array.
 
-    The save job takes the `snapshot` of those on accelerators, and those on the host need none.
+    A background save takes a snapshot of the blocks on accelerators. Those on the host need none.
     """
     blocks: dict[Box, Source] = {}
     shape, dtype, memory_kind = array.shape, _name(array.dtype), array.sharding.memory_kind
@@ -69,12 +69,12 @@ def block_parts(key: str, array: Any, snapshot: bool) -> list[Source]:
 
 
 @functools.cache
-def _name(dtype: Any) -> str:
-    """NumPy takes as long to name a dtype as all else takes for a block."""
+def _name(dtype: np.dtype[Any]) -> str:
+    """A dtype's name, cached since NumPy takes as long for it as all other work on a block."""
     return str(dtype.name)
 
 
-def _shards(array: Any) -> list[tuple[Any, Box, Any]]:
+def _shards(array: jax.Array) -> list[tuple[jax.Device, Box, jax.Array]]:
     if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):  # It needs no shard objects.
         return [(device, geometry.whole(array.shape), array) for device in array.devices()]
     return [(s.device, box_of(s.index, array.shape), s.data) for s in array.addressable_shards]

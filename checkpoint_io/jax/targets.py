@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from checkpoint_io.arrays import Like
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.jax import sources
 from checkpoint_io.jax.links import JaxLink, link_to
@@ -26,18 +27,18 @@ class _DeviceBlocks(OnDevice):
     links: Sequence[JaxLink]
 
     def __init__(
-        self, match: Match, links: Mapping[Box, JaxLink], present: Mapping[Box, Any]
+        self, match: Match, links: Mapping[Box, JaxLink], present: Mapping[Box, jax.Array]
     ) -> None:
         self.parts = [(match, box) for box in links]
         self.links = list(links.values())
-        self.values: dict[Box, Any] = {}
+        self.values: dict[Box, jax.Array] = {}
         self._present = present
 
     def present(self, part: int) -> NDArray[Any] | None:
         buffer = self._present.get(self.parts[part][1])
         return None if buffer is None else self.links[part].fetch([buffer])[0]
 
-    def take(self, part: int, box: Box, buffer: Any) -> None:
+    def take(self, part: int, box: Box, buffer: jax.Array) -> None:
         held = self.parts[part][1]
         if box != held:
             start = geometry.offset_in(box, held)
@@ -48,7 +49,7 @@ class _DeviceBlocks(OnDevice):
         for part, (match, box) in enumerate(self.parts):
             self.values[box] = self.links[part].retyped(self._value(part), match.dtype.numpy)
 
-    def _value(self, part: int) -> Any:
+    def _value(self, part: int) -> jax.Array:
         match, box = self.parts[part]
         if box in self.values:
             return self.values[box]
@@ -58,7 +59,9 @@ class _DeviceBlocks(OnDevice):
 class _HostBlock(InPlace):
     """One box of an array on a CPU device, read straight into the memory that JAX then adopts."""
 
-    def __init__(self, match: Match, box: Box, place: Any, present: Any) -> None:
+    def __init__(
+        self, match: Match, box: Box, place: jax.sharding.Sharding | None, present: jax.Array | None
+    ) -> None:
         self.parts = [(match, box)]
         self._place, self._present = place, present
 
@@ -84,7 +87,7 @@ class JaxTarget(Composite, ArrayTarget):
     result, so that it can still meet arrays on any mesh.
     """
 
-    def __init__(self, match: Match, like: Any) -> None:
+    def __init__(self, match: Match, like: Like) -> None:
         dtype, name = match.dtype.numpy, match.key
         if dtype == np.dtype(object) or jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise MismatchError(
@@ -92,8 +95,10 @@ class JaxTarget(Composite, ArrayTarget):
                 "or ask for 32 bits with RestoreRules(cast=True).",
                 Fault.DTYPE,
             )
-        self._sharding = sharding_of(like)
-        self.array: Any = None
+        sharding = sharding_of(like)
+        assert sharding is not None
+        self._sharding = sharding
+        self.array = None
         self._is_committed = getattr(like, "committed", True)
         try:
             indexes = self._sharding.addressable_devices_indices_map(match.shape)
@@ -147,7 +152,7 @@ class JaxTarget(Composite, ArrayTarget):
             self.array = jax.device_put(self.array, self._format)
 
 
-def _format_of(like: Any) -> Any:
+def _format_of(like: Like) -> Any:
     """An array's sharding and device layout, if it has a layout. JAX 0.6 has other names."""
     found = getattr(like, "format", None) or getattr(like, "layout", None)
     layout = getattr(found, "layout", None) or getattr(found, "device_local_layout", None)

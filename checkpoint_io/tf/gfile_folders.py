@@ -34,7 +34,7 @@ def _os_errors() -> Iterator[None]:
 
 
 class GFileFolders(Folders):
-    """Files through TensorFlow."""
+    """File operations through `tf.io.gfile`."""
 
     def size(self, path: str) -> int:
         with _os_errors():

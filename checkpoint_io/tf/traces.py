@@ -15,12 +15,14 @@ Result = TypeVar("Result")
 
 
 def outside_traces(save: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Makes a function run eagerly in such a handler. Elsewhere, a trace is what the user meant."""
+    """Makes a function run eagerly in a signal handler. Elsewhere, it may be traced as usual."""
 
     @functools.wraps(save)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        lifts = not tf.executing_eagerly() and tf.compat.v1.executing_eagerly_outside_functions()
-        # A trace, with its hooks for new variables, belongs to one thread.
-        return (shielded(save) if lifts and in_signal_handler() else save)(*args, **kwargs)
+        in_trace = not tf.executing_eagerly() and tf.compat.v1.executing_eagerly_outside_functions()
+        if in_trace and in_signal_handler():
+            # A trace, with its hooks for new variables, belongs to one thread.
+            return shielded(save)(*args, **kwargs)
+        return save(*args, **kwargs)
 
     return call

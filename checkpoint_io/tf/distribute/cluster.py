@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
@@ -22,7 +21,7 @@ from checkpoint_io.transfer.sources import Source
 from sharding_policies import ShardingPolicy
 from sharding_policies.tensors import TensorInfo
 
-_MEANINGS = {
+_ERROR_CLASSES = {
     tf.errors.AlreadyExistsError: KeyTakenError,
     tf.errors.DeadlineExceededError: NoValueError,
 }
@@ -38,7 +37,7 @@ class _CoordinationBoard(ServiceBoard):
     def translate_error(self, error: Exception) -> Exception | None:
         if not isinstance(error, tf.errors.OpError):
             return None
-        return _MEANINGS.get(type(error), ConnectionError)(error.message.partition("\n")[0])
+        return _ERROR_CLASSES.get(type(error), ConnectionError)(error.message.partition("\n")[0])
 
 
 def _is_replicated(item: Item) -> bool:
@@ -56,7 +55,7 @@ def in_cluster() -> bool:
 
 
 def are_shared(items: Sequence[Item]) -> bool:
-    """Whether other workers hold some of these items, and so save and restore along."""
+    """Whether other workers hold some of `items`, and so take part in a save or a restore."""
     return in_cluster() and any(_is_replicated(item) or _spans_clients(item) for item in items)
 
 
@@ -69,24 +68,33 @@ def new_team(timeout: float) -> Team:
     return Team(_CoordinationBoard(internals.cluster_tasks(), timeout), timeout)
 
 
-def take_share(team: Team, items: Sequence[Item], policy: Any, extra: Sequence[Source]) -> Capture:
+def take_share(
+    team: Team,
+    items: Sequence[Item],
+    policy: ShardingPolicy | tf.train.experimental.ShardingCallback,
+    extra: Sequence[Source],
+) -> Capture:
     """Captures this worker's part, with the fingerprint of what all must have.
 
     Mirrored variables are divided, each DTensor block goes to the first client that holds it, and
     the leader writes all else. Every worker reads all, since a read may be a collective op.
     """
     stock_compatible = policy.stock_compatible if isinstance(policy, ShardingPolicy) else True
-    groups: list[list[Item]] = [[], [], []]
+    mirrored, dtensors, others = list[Item](), list[Item](), list[Item]()
     for item in items:
-        divisible = _is_replicated(item) and item.value.dtype != tf.string
-        groups[0 if divisible else 1 if _spans_clients(item) else 2].append(item)
+        if _is_replicated(item) and item.value.dtype != tf.string:
+            mirrored.append(item)
+        elif _spans_clients(item):
+            dtensors.append(item)
+        else:
+            others.append(item)
     replicated, blocks, rest = (
-        list(capture.sources_of(group, stock_compatible)) for group in groups
+        list(capture.sources_of(group, stock_compatible)) for group in (mirrored, dtensors, others)
     )
     own = [*shares.share_of(replicated, team.rank, team.size, stock_compatible), *blocks]
     taken = capture.capture_sources([*own, *rest, *extra] if team.is_leader else own, policy)
     common = [source.info for source in replicated]
     common += [
-        TensorInfo(item.key, item.value.dtype, item.value.shape, nbytes=0) for item in groups[1]
+        TensorInfo(item.key, item.value.dtype, item.value.shape, nbytes=0) for item in dtensors
     ]
     return dataclasses.replace(taken, fingerprint=shares.fingerprint(common))

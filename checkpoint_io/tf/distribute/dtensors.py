@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
@@ -24,7 +23,7 @@ from sharding_policies.slice_spec import format_spec
 Layout = dtensor.Layout
 
 
-def sharding_of(layout: Any) -> Sharding:
+def sharding_of(layout: dtensor.Layout) -> Sharding:
     """A layout as our sharding, on a mesh of device names."""
     mesh = layout.mesh
     axes = {name: mesh.dim_size(name) for name in mesh.dim_names}
@@ -33,7 +32,7 @@ def sharding_of(layout: Any) -> Sharding:
     return Mesh(axes, names if len(names) == mesh.size else None).shard(PartitionSpec(*dims))
 
 
-def layout_of(sharding: Sharding, rank: int) -> Any:
+def layout_of(sharding: Sharding, rank: int) -> dtensor.Layout:
     """Our sharding as a layout, on devices of this process."""
     dims = sharding._padded_dims(rank)
     if any(len(dim) > 1 for dim in dims):
@@ -45,7 +44,7 @@ def layout_of(sharding: Sharding, rank: int) -> Any:
     return Layout([dim[0] if dim else dtensor.UNSHARDED for dim in dims], mesh)
 
 
-def fit_layout(layout: Any, shape: Sequence[int]) -> Any:
+def fit_layout(layout: dtensor.Layout, shape: Sequence[int]) -> dtensor.Layout:
     """A layout padded to a shape's rank. Refuses a shape that it cannot divide evenly."""
     dims = sharding_of(layout)._padded_dims(len(shape)) if shape else ()
     fitted = Layout([dim[0] if dim else dtensor.UNSHARDED for dim in dims], layout.mesh)
@@ -57,14 +56,14 @@ def fit_layout(layout: Any, shape: Sequence[int]) -> Any:
     return fitted
 
 
-def boxes_needed(placement: Any, shape: Sequence[int]) -> list[Box]:
+def boxes_needed(placement: object, shape: Sequence[int]) -> list[Box]:
     """The parts of a tensor that this process holds under any placement."""
     if isinstance(placement, Layout):
         return [box for box, _ in local_boxes(fit_layout(placement, shape), shape)]
     return [geometry.whole(shape)]
 
 
-def local_boxes(layout: Any, shape: Sequence[int]) -> list[tuple[Box, bool]]:
+def local_boxes(layout: dtensor.Layout, shape: Sequence[int]) -> list[tuple[Box, bool]]:
     """For each device of this client, its box and whether it is the first to hold that box."""
     sharding = sharding_of(layout)
     boxes = list(sharding.boxes(shape).values())
@@ -80,7 +79,9 @@ def local_boxes(layout: Any, shape: Sequence[int]) -> list[tuple[Box, bool]]:
     return local
 
 
-def dtensor_sources(key: str, value: Any, stock_compatible: bool) -> Sequence[Source]:
+def dtensor_sources(
+    key: str, value: tf.Tensor | dtensor.DVariable, stock_compatible: bool
+) -> Sequence[Source]:
     """The blocks of a DTensor or `DVariable` that this client is the first to hold."""
     if isinstance(value, dtensor.DVariable):
         as_bfloat16 = value.save_as_bf16
@@ -104,7 +105,7 @@ def dtensor_sources(key: str, value: Any, stock_compatible: bool) -> Sequence[So
 class DVariableTarget(Composite):
     """Reads this client's blocks onto their devices, and assigns the DTensor that they make."""
 
-    def __init__(self, match: Match, variable: Any) -> None:
+    def __init__(self, match: Match, variable: dtensor.DVariable) -> None:
         self._match, self._variable = match, variable
         boxes = [box for box, _ in local_boxes(variable.layout, match.shape)]
         self._places = list(zip(boxes, variable.layout.mesh.local_devices(), strict=True))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
 from checkpoint_io.bundle import entries
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.reader import BundleReader, Damage, Reader
 from checkpoint_io.runtime.parallel import run_jobs, run_with_timeout
 from checkpoint_io.runtime.settings import Settings
@@ -31,6 +32,8 @@ from sharding_policies.slice_spec import format_spec
 from sharding_policies.tf.adapter import task_of
 from sharding_policies.validation import Cut
 
+Result = TypeVar("Result")
+
 _MOST_SERVERS_AT_ONCE = 64
 
 
@@ -46,22 +49,22 @@ def remote_sources(sources: Sequence[Source]) -> set[int]:
     return {number for number, source in enumerate(sources) if source.info.task in tasks}
 
 
-def servers_do_io(location: Location, options: Any) -> bool:
+def servers_do_io(location: Location, options: CheckpointOptions) -> bool:
     """Whether servers touch the files. Their ops cannot reach an object store."""
     return isinstance(location.storage, LocalStorage) and not options.experimental_io_device
 
 
 def _on_server(
-    task: str, job: Callable[[], Any], timeout: float, sign: Callable[[], object] = int
-) -> Any:
-    """Runs ops on a server, and names it if they fail or `sign` stops changing."""
+    task: str, job: Callable[[], Result], timeout: float, progress: Callable[[], object] = int
+) -> Result:
+    """Runs ops on a server, and names it if they fail or `progress` stops changing."""
 
-    def run() -> Any:
+    def run() -> Result:
         with tf.device(f"{task}/device:CPU:0"):
             return job()
 
     try:
-        return run_with_timeout(timeout, run, sign)
+        return run_with_timeout(timeout, run, progress)
     except TimeoutError:
         raise CheckpointError(
             f"{task} has stalled or died: no progress in {timeout:g} s.", Fault.TIMEOUT
@@ -72,7 +75,7 @@ def _on_server(
 
 
 def require_alive(devices: Iterable[str], timeout: float) -> None:
-    """Fails in good time if a server is gone, where a read of its variables would hang."""
+    """Fails within `timeout` if a server is gone, where a read of its variables would hang."""
     local_task = internals.local_task()
     for task in {task_of(device) for device in devices if is_remote(device, local_task)}:
         _on_server(task, lambda: tf.timestamp().numpy(), timeout)
@@ -152,7 +155,7 @@ class ServerWriter:
             piece.dashed = source.dashed if box == source.info.box else frozenset()
             yield tensor, piece
 
-    def _tensor(self, number: int, box: Box) -> Any:
+    def _tensor(self, number: int, box: Box) -> tf.Tensor:
         source = self._sources[number]
         if isinstance(source, TensorSource):
             return tensors.cut(source.tensor, source.info.box, box)
@@ -200,8 +203,8 @@ class ServerTarget(Delegated[Reader]):
         part = self._match.stored_part(self._box)
         return reader.pieces_under(self._match.stored, part) if part else []
 
-    def _read(self, reader: Reader, piece: StoredPiece) -> Any:
-        """The very slice that was stored, which TensorFlow can read in any dtype."""
+    def _read(self, reader: Reader, piece: StoredPiece) -> tf.Tensor:
+        """Reads exactly the slice that was stored, which TensorFlow can do for every dtype."""
         stored = self._match.stored
         with tf.device(f"{self.host}/device:CPU:0"):
             try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from checkpoint_io.tf.private import internals
 from sharding_policies.mesh import Mesh, PartitionSpec, Sharding
 
 
-def to_xla(sharding: Sharding, rank: int) -> Any:
+def to_xla(sharding: Sharding, rank: int) -> internals.XlaSharding:
     """TensorFlow's `xla_sharding.Sharding`. Partitions are the mesh's numbers, or its positions."""
     axes, dims, devices = sharding.mesh.axes, sharding._padded_dims(rank), sharding.mesh.devices
     numbers = devices if set(devices) == set(range(len(devices))) else range(len(devices))
@@ -27,13 +26,15 @@ def to_xla(sharding: Sharding, rank: int) -> Any:
     return internals.XlaSharding.partial_tile(grid)
 
 
-def is_xla(value: Any) -> bool:
+def is_xla(value: object) -> bool:
     """Whether a value is an `xla_sharding.Sharding` or an `OpSharding` proto."""
     return isinstance(value, internals.XlaSharding | internals.OpSharding)
 
 
-def from_xla(annotation: Any, num_devices: int | None) -> Sharding:
-    """Ours, on partition numbers, with the axes "d0", "d1", ... and "replicas"."""
+def from_xla(
+    annotation: internals.XlaSharding | internals.OpSharding, num_devices: int | None
+) -> Sharding:
+    """Our sharding, on partition numbers, with the axes "d0", "d1", ... and "replicas"."""
     proto = getattr(annotation, "proto", annotation)
     if proto.type == proto.REPLICATED:
         if num_devices is None:

@@ -1,4 +1,4 @@
-"""Finds the device buffers behind the listed classes of variable.
+"""Finds the device buffers behind the classes of variable that `internals` lists.
 
 Any other class, and any subclass, has no holding, and goes through its own save and restore code.
 """
@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Container, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from checkpoint_io.keras.private.layers import is_keras_variable, variable_classes
+from checkpoint_io.keras.types import Variable
 from checkpoint_io.tf.private import internals
 from sharding_policies.mesh import Sharding
 
@@ -25,15 +25,15 @@ _HARMLESS_COPY = 1024
 class Holding:
     """A variable, or one partition of one, that can be read and written by its handles."""
 
-    handles: Sequence[Any]  # One for each replica.
+    handles: Sequence[internals.Handle]  # One for each replica.
     device: str  # Of the first replica.
-    dtype: Any
-    shape: Any
+    dtype: tf.DType
+    shape: tf.TensorShape
     spec: str = ""  # Its place in the full tensor, if it is a partition.
-    sharding: Sharding | None = None  # What cut it, for the checkpoint to record.
+    sharding: Sharding | None = None  # The sharding that it is a block of, to be recorded.
     on_every_worker: bool = False  # Whether the other workers of a cluster mirror it too.
 
-    def read(self) -> Any | None:
+    def read(self) -> tf.Tensor | None:
         """The first replica's own buffer, which an update will leave alone. None if it has none."""
         handle = self.handles[0]
         try:
@@ -49,12 +49,12 @@ class Holding:
         return None if unassigned else value
 
 
-def read_together(held: Sequence[Holding]) -> list[Any | None]:
+def read_together(held: Sequence[Holding]) -> list[tf.Tensor | None]:
     """What `read` gives for each holding, with fewer ops."""
     groups: dict[tuple[str, int], list[int]] = {}
     for number, holding in enumerate(held):
         groups.setdefault((holding.device, holding.dtype.as_datatype_enum), []).append(number)
-    values: list[Any] = [None] * len(held)
+    values: list[tf.Tensor | None] = [None] * len(held)
     for numbers in groups.values():
         last = max(len(numbers) - _READS_PER_OP, 0)  # It overlaps, and so needs no other kernel.
         for start in [*range(0, last, _READS_PER_OP), last]:
@@ -64,7 +64,7 @@ def read_together(held: Sequence[Holding]) -> list[Any | None]:
     return values
 
 
-def _read_batch(held: Sequence[Holding]) -> Sequence[Any | None]:
+def _read_batch(held: Sequence[Holding]) -> Sequence[tf.Tensor | None]:
     if len(held) < _READS_PER_OP:  # TensorFlow takes milliseconds to build a kernel for each count.
         return [holding.read() for holding in held]
     try:
@@ -74,7 +74,7 @@ def _read_batch(held: Sequence[Holding]) -> Sequence[Any | None]:
                 internals.disable_copy_on_read(holding.handles[0])
         values = internals.read_variables([holding.handles[0] for holding in held], held[0].dtype)
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-        return [holding.read() for holding in held]  # One has no buffer, and this tells which.
+        return [holding.read() for holding in held]  # Finds the variable with no buffer.
     pairs = zip(held, values, strict=True)
     return [holding.read() if value._shape_tuple() == (0,) else value for holding, value in pairs]
 
@@ -83,20 +83,20 @@ def _read_batch(held: Sequence[Holding]) -> Sequence[Any | None]:
 _HOOKS = ("_serialize_to_tensors", "_restore_from_tensors", "_gather_saveables_for_checkpoint")
 
 
-def _is_one_of(obj: Any, classes: Container[type]) -> bool:
-    """Whether an object is of one of these very classes. A subclass may behave in any way."""
+def _is_one_of(obj: object, classes: Container[type]) -> bool:
+    """Whether an object is of exactly one of `classes`. A subclass may behave in any way."""
     return type(obj) in classes and obj.__dict__.keys().isdisjoint(_HOOKS)
 
 
-def of_trackable(obj: Any) -> Holding | Any | None:
+def of_trackable(obj: internals.Trackable) -> Holding | dtensor.DVariable | None:
     """The holding or `DVariable` behind a plain or Keras variable, or None for other objects."""
     if _is_one_of(obj, internals.PLAIN_VARIABLES):
         return _of_replicas([obj], False)
     return of_variable(obj.value) if _is_one_of(obj, variable_classes()) else None
 
 
-def of_saveable(saveable: Any) -> Holding | Any | None:
-    """The same for the `SaveableObject`s that partitioned and distributed variables give."""
+def of_saveable(saveable: internals.SaveableObject) -> Holding | dtensor.DVariable | None:
+    """The holding or `DVariable` behind a partitioned or distributed variable's saveable."""
     kind = type(saveable)
     if kind is internals.ResourceVariableSaveable:
         held = of_variable(saveable.op)
@@ -114,8 +114,8 @@ def of_saveable(saveable: Any) -> Holding | Any | None:
     return own if isinstance(own, Holding) else None
 
 
-def of_variable(variable: Any) -> Holding | Any | None:
-    """The same for a TensorFlow variable, which may be mirrored."""
+def of_variable(variable: Variable) -> Holding | dtensor.DVariable | None:
+    """The holding or `DVariable` behind a TensorFlow variable, which may be mirrored."""
     while _is_one_of(variable, internals.SERVER_WRAPPERS):
         variable = variable._v
     replicas, everywhere = [variable], False
@@ -134,7 +134,7 @@ def of_variable(variable: Any) -> Holding | Any | None:
     return _of_replicas(replicas, everywhere)
 
 
-def _of_replicas(replicas: Sequence[Any], everywhere: bool) -> Holding | None:
+def _of_replicas(replicas: Sequence[tf.Variable], everywhere: bool) -> Holding | None:
     first = replicas[0]
     if "CUSTOM" in (device := first.device):
         return None
@@ -142,7 +142,9 @@ def _of_replicas(replicas: Sequence[Any], everywhere: bool) -> Holding | None:
     return Holding(handles, device, first.dtype, first.shape, on_every_worker=everywhere)
 
 
-def parts_of(variable: Any, key: str) -> Sequence[Any]:
+def parts_of(
+    variable: Variable, key: str
+) -> Sequence[Holding | dtensor.DVariable | internals.SaveableObject]:
     """A variable's holding or `DVariable`, or else the `SaveableObject`s that it makes itself."""
     inner = variable.value if _is_one_of(variable, variable_classes()) else variable
     if (held := of_variable(inner)) is not None:
@@ -161,19 +163,19 @@ def parts_of(variable: Any, key: str) -> Sequence[Any]:
     return saveables
 
 
-def is_leaf_variable(obj: Any) -> bool:
+def is_leaf_variable(obj: object) -> bool:
     """Whether `obj` is an ordinary variable with nothing attached, so that it has no children."""
     return type(obj) is internals.ResourceVariable and not obj.__dict__.get(
         "_self_unconditional_checkpoint_dependencies"
     )
 
 
-def needed_shape(saveable: Any) -> Any | None:
+def needed_shape(saveable: internals.SaveableObject) -> tf.TensorShape | None:
     """The shape that a saveable needs, if it is known to restore a variable as it is."""
     for name in ("_sync_on_read_variable", "_distributed_variable", "_mirrored_variable"):
         if hasattr(saveable, name):
             return getattr(saveable, name).shape
-    owner: Any = getattr(saveable, "_trackable", None)
+    owner: internals.Trackable = getattr(saveable, "_trackable", None)
     if isinstance(owner, tf.Variable) or is_keras_variable(owner):
         # Restore code from elsewhere may expect any shape, such as that of packed values.
         home = getattr(owner._restore_from_tensors, "__module__", "")

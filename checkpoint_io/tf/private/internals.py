@@ -1,10 +1,10 @@
-"""Every private TensorFlow name that Shardwright uses. TensorFlow has no public restore hook."""
+"""Imports of TensorFlow's private names, and thin wrappers of them."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ try:
         _CheckpointRestoreCoordinator as RestoreCoordinator,
     )
     from tensorflow.python.checkpoint.checkpoint_context import in_preemption_save_context
+    from tensorflow.python.checkpoint.graph_view import ObjectGraphView
     from tensorflow.python.checkpoint.restore import CheckpointPosition
     from tensorflow.python.checkpoint.save_util import (
         _get_and_write_registered_savers as record_registered_savers,
@@ -67,7 +68,7 @@ try:
         get_restore_function,
         get_save_function,
     )
-    from tensorflow.python.training.saving.saveable_object import SaveSpec
+    from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
     from tensorflow.python.training.saving.saveable_object_util import (
         ResourceVariableSaveable,
         SaveableCompatibilityConverter,
@@ -94,7 +95,8 @@ except (ImportError, AttributeError) as _error:
         "and JAX arrays and the command line still work."
     ) from None
 
-Trackable = tf.__internal__.tracking.Trackable
+Trackable: TypeAlias = tf.__internal__.tracking.Trackable
+Handle: TypeAlias = tf.Tensor  # A variable's `handle`, of dtype `tf.resource`.
 # One buffer: as `tf.Variable` makes it, as a SavedModel loads it, and as a `tf.function` makes it.
 PLAIN_VARIABLES = frozenset((ResourceVariable, UninitializedVariable, UnliftedInitializerVariable))
 # A plain variable for each replica.
@@ -105,7 +107,7 @@ MIRRORED_VARIABLES = frozenset(
 SERVER_WRAPPERS = (AggregatingVariable, CachingVariable)
 
 
-def host_view(tensor: Any) -> NDArray[Any]:
+def host_view(tensor: tf.Tensor) -> NDArray[Any]:
     """An eager CPU tensor's own memory. Unlike `memoryview`, this takes every numeric dtype."""
     view: NDArray[Any] = tensor._numpy()
     return view
@@ -117,7 +119,7 @@ def local_task() -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def device_spec(name: str) -> Any:
+def device_spec(name: str) -> tf.DeviceSpec:
     """A parsed device name."""
     return tf.DeviceSpec.from_string(name)
 
@@ -127,7 +129,7 @@ def context_id() -> int:
     return int(context()._id)
 
 
-def anonymous_handle(dtype: Any, shape: Any) -> Any:
+def anonymous_handle(dtype: tf.DType, shape: tf.TensorShape) -> Handle:
     """The handle of a new variable with no buffer yet, which lives as long as the handle."""
     return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, shared_name=anonymous_name())
 
@@ -142,53 +144,55 @@ def cluster_tasks() -> list[str]:
     return [f"/job:{job.name}/replica:0/task:{task}" for job in jobs for task in sorted(job.tasks)]
 
 
-def eager_tensor(values: NDArray[Any], dtype: Any) -> Any:
+def eager_tensor(values: NDArray[Any], dtype: tf.DType) -> tf.Tensor:
     """`tf.constant` without its layers of dispatch, which cost more than a small copy."""
     current = context()
     current.ensure_initialized()
     return EagerTensor(values, current.device_name, dtype.as_datatype_enum)
 
 
-def read_variables(handles: Sequence[Any], dtype: Any) -> Sequence[Any]:
+def read_variables(handles: Sequence[Handle], dtype: tf.DType) -> Sequence[tf.Tensor]:
     """`read_variable_op` for variables of one device and dtype, at a quarter of the cost each."""
     count = len(handles)
     attributes = ("N", count, "dtypes", [dtype.as_datatype_enum] * count)
-    values: Sequence[Any] = execute(b"_ReadVariablesOp", count, handles, attributes, context())
+    values: Sequence[tf.Tensor] = execute(
+        b"_ReadVariablesOp", count, handles, attributes, context()
+    )
     return values
 
 
-def shape_of(tensor: Any) -> tuple[int, ...]:
+def shape_of(tensor: tf.Tensor) -> tuple[int, ...]:
     """An eager tensor's shape, without the cost of a `TensorShape`."""
     return tuple(tensor._shape_tuple())
 
 
-def has_own_values(obj: Any) -> bool:
-    """Whether a trackable saves tensors itself, in the newer way or the older."""
+def has_own_values(obj: Trackable) -> bool:
+    """Whether a trackable saves tensors itself, through either of TensorFlow's two hooks."""
     return bool(trackable_has_serialize_to_tensor(obj) or obj._gather_saveables_for_checkpoint())
 
 
-def mark_as_slice(variable: Any, where: Any) -> None:
+def mark_as_slice(variable: tf.Variable, where: tf.Variable.SaveSliceInfo) -> None:
     """Gives a variable its `SaveSliceInfo`."""
     variable._set_save_slice_info(where)
 
 
-def uses_coordinator(strategy: Any) -> bool:
+def uses_coordinator(strategy: tf.distribute.Strategy) -> bool:
     """Whether a strategy runs its steps on workers that a coordinator schedules."""
     return bool(strategy._should_use_with_coordinator)
 
 
-def has_several_workers(strategy: Any) -> bool:
-    """Whether other processes run a strategy's steps along with this one."""
+def has_several_workers(strategy: tf.distribute.Strategy) -> bool:
+    """Whether a strategy runs its steps in several processes."""
     return bool(strategy.extended._in_multi_worker_mode())
 
 
-def dynamic_slice(tensor: Any, start: Any, shape: Any) -> Any:
+def dynamic_slice(tensor: tf.Tensor, start: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     """XLA's slice, whose `start` is a run-time value."""
     return gen_xla_ops.xla_dynamic_slice(tensor, start, shape)
 
 
-def dynamic_update_slice(tensor: Any, update: Any, start: Any) -> Any:
-    """XLA's write of a box, likewise."""
+def dynamic_update_slice(tensor: tf.Tensor, update: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+    """XLA's write of a box, whose `start` is a run-time value."""
     return gen_xla_ops.xla_dynamic_update_slice(tensor, update, start)
 
 

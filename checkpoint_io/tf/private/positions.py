@@ -1,40 +1,50 @@
-"""The hooks through which TensorFlow's object matching hands its finds to our loader."""
+"""The hooks through which TensorFlow's object matching passes matched objects to our loader."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.keras.private.layers import is_uninitialized, when_initialized
+from checkpoint_io.keras.types import Variable
 from checkpoint_io.restore.object_graph import VALUE
 from checkpoint_io.tf.private import holdings, internals
 
 # On a variable: the last restore that met it, and the last that did not leave it out.
 _FILLED = "_self_shardwright_filled"
 
+# What a stored key is restored into: a `Holding`, a variable, or a `SaveableObject`.
+Claim: TypeAlias = Any
+# By the name of each registered saver, its objects by their paths.
+RegisteredSavers: TypeAlias = Mapping[str, Mapping[str, Any]]
+Optimizer: TypeAlias = Any  # A TensorFlow or legacy Keras optimizer, which has slot variables.
+
 
 class Loader(Protocol):
-    """What the hooks call."""
+    """The part of a restore that the hooks call."""
 
     has_rules: bool
     dry_run: bool
 
     def restore(
-        self, saveables: Mapping[str, Any], python_states: Sequence[Any], savers: Mapping[str, Any]
+        self,
+        saveables: Mapping[str, Claim],
+        python_states: Sequence[Position],
+        savers: RegisteredSavers,
     ) -> None:
         """Restores objects that have been matched."""
 
-    def initial_value(self, key: str, spec: str, shape: Any) -> Any:
+    def initial_value(self, key: str, spec: str, shape: tf.TensorShape | None) -> tf.Tensor:
         """The tensor that a variable is created from."""
 
-    def visit(self, number: int, obj: Any) -> None:
-        """Sees an object that has been paired with a node, before its children are."""
+    def visit(self, number: int, obj: internals.Trackable) -> None:
+        """Called when an object has been paired with a node, before its children are."""
 
-    def offers(self, key: str, shape: Any) -> bool:
+    def offers(self, key: str, shape: tf.TensorShape) -> bool:
         """Whether the rules let a key be restored into a shape."""
 
 
@@ -44,7 +54,7 @@ class _Metadata:
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
 
-    def get_variable_to_dtype_map(self) -> dict[str, Any]:
+    def get_variable_to_dtype_map(self) -> dict[str, tf.DType]:
         used = {t.dtype.code for t in self._tensors.values()}
         dtypes = {code: tf.as_dtype(code) for code in used}
         return {key: dtypes[tensor.dtype.code] for key, tensor in self._tensors.items()}
@@ -59,29 +69,29 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
     def __init__(
         self,
         loader: Loader,
-        proto: Any,
+        proto: internals.TrackableObjectGraph,
         tensors: Mapping[str, StoredTensor],
         prefix: str,
-        view: Any,
-        options: Any,
+        view: internals.ObjectGraphView,
+        options: tf.train.CheckpointOptions,
     ) -> None:
         with tf.device("/device:CPU:0"):
             prefix_tensor = tf.constant(prefix.encode(errors="surrogateescape"))
         super().__init__(proto, prefix, prefix_tensor, _Metadata(tensors), {}, view, options, None)
         self.loader = loader
         self.withdrawn = False
-        self.slot_shapes: dict[int, Any] = {}  # The shape of each slot's own variable.
-        # The variables that `_Child` has claimed by key, or None where it must leave them alone.
+        self.slot_shapes: dict[int, tf.TensorShape] = {}  # The shape of each slot's own variable.
+        # The variables that `_Child` has claimed, by key. None if it may claim no variable.
         is_plain = not (self.slot_restorations or loader.has_rules)
-        self.leaves: dict[str, Any] | None = {} if is_plain else None
+        self.leaves: dict[str, Claim] | None = {} if is_plain else None
 
     def restore_saveables(
         self,
-        tensor_saveables: Mapping[str, Any],
-        python_positions: Sequence[Any],
-        registered_savers: Mapping[str, Any] | None = None,
-        reader: Any = None,
-    ) -> list[Any]:
+        tensor_saveables: Mapping[str, Claim],
+        python_positions: Sequence[Position],
+        registered_savers: RegisteredSavers | None = None,
+        reader: object = None,
+    ) -> list[tf.Operation]:
         if self.leaves:
             tensor_saveables, self.leaves = {**self.leaves, **tensor_saveables}, {}
         self.loader.restore(tensor_saveables, python_positions, registered_savers or {})
@@ -104,7 +114,7 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
         return {slot.slot_variable_node_id: slot.original_variable_node_id for slot in slots}
 
     def withdraw(self) -> None:
-        """Takes back the deferred restores of a checkpoint that turned out to be unusable."""
+        """Cancels the deferred restores of a checkpoint that turned out to be unusable."""
         self.expect_partial = self.withdrawn = True
         for obj in list(self.object_by_proto_id.values()):
             waiting = [*obj._deferred_dependencies.values()]
@@ -186,7 +196,7 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
             }
 
     def create_slot_variable_position(
-        self, optimizer_object: Any, variable: Any, slot_variable_id: int, *args: Any
+        self, optimizer_object: Optimizer, variable: Variable, slot_variable_id: int, *args: Any
     ) -> Any:
         coordinator = self._checkpoint
         if coordinator.loader.has_rules and coordinator.follows_its_variable(slot_variable_id):
@@ -203,7 +213,7 @@ class _Child(Position):
 
     __slots__ = ()
 
-    def bind_object(self, trackable: Any) -> bool:
+    def bind_object(self, trackable: internals.Trackable) -> bool:
         """Returns whether TensorFlow should visit the object."""
         coordinator, number = self._checkpoint, self._proto_id
         node = coordinator.object_graph_proto.nodes[number]
@@ -223,13 +233,13 @@ class _Child(Position):
             coordinator.leaves[key] = held
         return False
 
-    def restore(self, trackable: Any, reader: Any = None) -> None:
+    def restore(self, trackable: internals.Trackable, reader: object = None) -> None:
         """Restores an object that was missing at first, which no visit of its parent follows."""
         self.__class__ = Position
         self.restore(trackable, reader)
 
 
-def _variable_key(node: Any) -> str | None:
+def _variable_key(node: internals.TrackableObjectGraph.TrackableObject) -> str | None:
     """The key of a node that holds one variable's value, and nothing else."""
     attributes = node.attributes
     if len(attributes) == 1 and (only := attributes[0]).name == VALUE:
@@ -237,18 +247,18 @@ def _variable_key(node: Any) -> str | None:
     return None
 
 
-def _holding(obj: Any) -> Any | None:
-    """The buffers of a variable that has some, and is restored in the ordinary way."""
+def _holding(obj: internals.Trackable) -> Claim | None:
+    """The holding or `DVariable` of an initialized variable that has no registered saver."""
     if type(obj) is not internals.ResourceVariable and is_uninitialized(obj):
         return None
     held = holdings.of_trackable(obj)
     return None if held is None or internals.get_registered_saver_name(obj) else held
 
 
-def keras_claims(loader: Loader, variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Claims for the Keras variables that have a buffer. The others follow when they do."""
+def keras_claims(loader: Loader, variables: Mapping[str, Variable]) -> dict[str, Claim]:
+    """Claims for the Keras variables that have a buffer. The others are restored once they do."""
 
-    def restore_late(key: str, variable: Any) -> None:
+    def restore_late(key: str, variable: Variable) -> None:
         with tf.init_scope():
             loader.restore({key: variable}, (), {})
 
@@ -261,10 +271,12 @@ def keras_claims(loader: Loader, variables: Mapping[str, Any]) -> dict[str, Any]
 class _SlotMaker:
     """Stands in for an optimizer, because TensorFlow makes a slot's position of its own class."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
 
-    def _create_or_restore_slot_variable(self, slot_variable_position: Any, **kwargs: Any) -> Any:
+    def _create_or_restore_slot_variable(
+        self, slot_variable_position: internals.CheckpointPosition, **kwargs: Any
+    ) -> Any:
         slot_variable_position.__class__ = Position
         return self._optimizer._create_or_restore_slot_variable(
             slot_variable_position=slot_variable_position, **kwargs

@@ -1,11 +1,10 @@
-"""Reads and writes boxes of tensors on a device, in the first way that proves right there."""
+"""Reads and writes boxes of tensors on a device, with the first method that passes a probe."""
 
 from __future__ import annotations
 
 import abc
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,37 +20,37 @@ _GPU_KERNELS = frozenset(("float16", "bfloat16", "float32", "float64", "int64"))
 
 
 class Cutter(abc.ABC):
-    """One way, for one device and dtype."""
+    """A method of reading and writing boxes, for one device and dtype."""
 
-    def __init__(self, device: str, dtype: Any) -> None:
+    def __init__(self, device: str, dtype: tf.DType) -> None:
         self._device, self._dtype = device, dtype
 
     @abc.abstractmethod
-    def cut(self, tensor: Any, start: Sequence[int], shape: Sequence[int]) -> Any:
+    def cut(self, tensor: tf.Tensor, start: Sequence[int], shape: Sequence[int]) -> tf.Tensor:
         """A box of a tensor."""
 
     @abc.abstractmethod
-    def paste(self, handle: Any, start: Sequence[int], tile: Any) -> None:
+    def paste(self, handle: internals.Handle, start: Sequence[int], tile: tf.Tensor) -> None:
         """Writes a box of a variable, in its own buffer unless a tensor shares that."""
 
     @abc.abstractmethod
-    def zeros(self, shape: Sequence[int]) -> Any:
+    def zeros(self, shape: Sequence[int]) -> tf.Tensor:
         """A tensor of zeros, made on the device."""
 
 
 class Kernels(Cutter):
     """TensorFlow's ordinary ops. On an XLA device, each offset would be another compile."""
 
-    def cut(self, tensor: Any, start: Sequence[int], shape: Sequence[int]) -> Any:
+    def cut(self, tensor: tf.Tensor, start: Sequence[int], shape: Sequence[int]) -> tf.Tensor:
         begin, size = _indexes(start), _indexes(shape)
         with tf.device(self._device):
             return tf.raw_ops.Slice(input=tensor, begin=begin, size=size)
 
-    def paste(self, handle: Any, start: Sequence[int], tile: Any) -> None:
+    def paste(self, handle: internals.Handle, start: Sequence[int], tile: tf.Tensor) -> None:
         box = Box(start, internals.shape_of(tile))
         tensors.assign_box(handle, geometry.whole(box.stop), box, tile)
 
-    def zeros(self, shape: Sequence[int]) -> Any:
+    def zeros(self, shape: Sequence[int]) -> tf.Tensor:
         dims = _indexes(shape)
         with tf.device(tensors.host_device()):  # An eager `tf.zeros` cannot make a float8.
             zero = tensors.to_tensor(np.zeros((), self._dtype.as_numpy_dtype), self._dtype)
@@ -62,15 +61,15 @@ class Kernels(Cutter):
 class Compiled(Cutter):
     """XLA programs that take offsets at run time. Each is compiled once for each shape."""
 
-    def __init__(self, device: str, dtype: Any) -> None:
+    def __init__(self, device: str, dtype: tf.DType) -> None:
         super().__init__(device, dtype)
         self._traced = once(self._trace)
 
-    def _trace(self, name: str) -> Any:
+    def _trace(self, name: str) -> tf.types.experimental.ConcreteFunction:
         dtype = self._dtype
         values, indexes = tf.TensorSpec(None, dtype), tf.TensorSpec([None], tf.int64)
 
-        def paste(handle: Any, tile: Any, start: Any) -> None:
+        def paste(handle: internals.Handle, tile: tf.Tensor, start: tf.Tensor) -> None:
             old = internals.read_variable_op(handle, dtype)
             internals.assign_variable_op(handle, internals.dynamic_update_slice(old, tile, start))
 
@@ -82,39 +81,42 @@ class Compiled(Cutter):
         compiled = tf.function(function, signature, autograph=False, jit_compile=True)
         return compiled.get_concrete_function()
 
-    def _run(self, name: str, *arguments: Any) -> Any:
+    def _run(self, name: str, *arguments: tf.Tensor) -> tf.Tensor | None:
         with tf.device(self._device):
             return self._traced(name)(*arguments)
 
-    def cut(self, tensor: Any, start: Sequence[int], shape: Sequence[int]) -> Any:
+    def cut(self, tensor: tf.Tensor, start: Sequence[int], shape: Sequence[int]) -> tf.Tensor:
         return self._run("cut", tensor, _indexes(start), _indexes(shape))
 
-    def paste(self, handle: Any, start: Sequence[int], tile: Any) -> None:
+    def paste(self, handle: internals.Handle, start: Sequence[int], tile: tf.Tensor) -> None:
         self._run("paste", handle, tile, _indexes(start))
 
-    def zeros(self, shape: Sequence[int]) -> Any:
+    def zeros(self, shape: Sequence[int]) -> tf.Tensor:
         return self._run("zeros", _indexes(shape))
 
 
-def _indexes(numbers: Sequence[int]) -> Any:
+def _indexes(numbers: Sequence[int]) -> tf.Tensor:
     with tf.device(tensors.host_device()):
         return tensors.to_tensor(np.array(numbers, np.int64), tf.int64)
 
 
 def choose_cutter(device: str, dtype: str) -> Cutter | None:
-    """The best way that gives the same bits as copying a whole tensor does, if there is one."""
+    """The fastest cutter that gives the same bits as copying a whole tensor, or None."""
     kind = internals.device_spec(device).device_type
     has_kernels = kind == "CPU" or (kind == "GPU" and dtype in _GPU_KERNELS)
     first, second = (Kernels, Compiled) if has_kernels else (Compiled, Kernels)
-    for way, fallback in ((first, "Trying a slower way."), (second, "Such tensors cross whole.")):
-        cutter = way(device, tf.as_dtype(dtype))
-        what = f"Slicing {dtype} on {device} with {'XLA' if way is Compiled else 'plain ops'}"
-        if passes_probe(what, fallback, functools.partial(_is_right, cutter, device, dtype)):
+    for method, fallback in (
+        (first, "Trying a slower way."),
+        (second, "Such tensors are copied whole."),
+    ):
+        cutter = method(device, tf.as_dtype(dtype))
+        what = f"Slicing {dtype} on {device} with {'XLA' if method is Compiled else 'plain ops'}"
+        if passes_probe(what, fallback, functools.partial(_probe, cutter, device, dtype)):
             return cutter
     return None
 
 
-def _is_right(cutter: Cutter, device: str, dtype: str) -> bool:
+def _probe(cutter: Cutter, device: str, dtype: str) -> bool:
     """Moves a box of random bits into a variable of zeros."""
     values = random_bits(dtype, (64, 96))
     with tf.device(tensors.host_device()):

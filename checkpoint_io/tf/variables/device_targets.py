@@ -29,7 +29,7 @@ def is_on_accelerators(holding: Holding, match: Match) -> bool:
 
 
 class DeviceVariable(OnDevice):
-    """Values cross to the first replica's device, and from there to the others."""
+    """A variable on accelerators. Values go to the first replica, and from there to the others."""
 
     def __init__(self, holding: Holding, match: Match, box: Box) -> None:
         self.parts = [(match, box)]
@@ -41,7 +41,7 @@ class DeviceVariable(OnDevice):
         value = self._holding.read()
         return None if value is None else tensors.to_array(value)
 
-    def take(self, part: int, box: Box, buffer: Any) -> None:
+    def take(self, part: int, box: Box, buffer: tf.Tensor) -> None:
         ((match, held),) = self.parts
         if box == held:
             for handle in self._holding.handles:
@@ -69,7 +69,7 @@ class DeviceVariable(OnDevice):
         self._is_allocated = True
 
 
-def has_buffer(handle: Any, holding: Holding, box: Box) -> bool:
+def has_buffer(handle: internals.Handle, holding: Holding, box: Box) -> bool:
     """Whether a replica has a buffer, and of the box's shape."""
     return bool(internals.var_is_initialized_op(handle)) and (
         holding.shape.is_fully_defined()

@@ -1,10 +1,9 @@
-"""Finds devices by name or number. One that does not exist is an error, never the CPU."""
+"""Finds devices by name or number. An unknown device is an error, and never means the CPU."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -24,10 +23,17 @@ def best_devices() -> list[str]:
 
 
 def device_mesh(axes: Mapping[str, int] | None = None) -> Mesh:
-    """A mesh of the devices at hand: the TPUs, else the GPUs, else the CPUs.
+    """A mesh of the available devices: the TPUs, else the GPUs, else the CPUs.
 
     Args:
         axes: The length of each axis. One may be -1, to use all devices. By default {"x": -1}.
+
+    Returns:
+        A mesh of the first devices, by their full names.
+
+    Raises:
+        ValueError: If there are too few devices, several axes are -1, or no length for the -1
+            axis uses all devices.
     """
     devices, lengths = best_devices(), dict(axes or {"x": -1})
     free = [name for name, length in lengths.items() if length == -1]
@@ -38,7 +44,7 @@ def device_mesh(axes: Mapping[str, int] | None = None) -> Mesh:
     return Mesh(lengths, devices[: math.prod(lengths.values())])
 
 
-def resolve(device: Any) -> str:
+def resolve(device: object) -> str:
     """The full name of a device, from a name, a `LogicalDevice`, a number or a JAX device."""
     if isinstance(device, tf.DeviceSpec):
         device = device.to_string()

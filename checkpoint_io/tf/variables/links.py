@@ -28,7 +28,7 @@ def is_accelerator(device: str, local_task: str) -> bool:
 
 
 def link_to(device: str) -> TensorFlowLink:
-    """The one link to a device."""
+    """The link to a device, of which there is one for each eager context."""
     return _link(device, internals.context_id())
 
 
@@ -38,7 +38,7 @@ def _link(device: str, context: int) -> TensorFlowLink:
 
 
 class TensorFlowLink(Link):
-    """Copies go through graphs that span the two devices.
+    """A link whose copies run as graphs that span the host and the device.
 
     A graph starts all its copies at once, and receives from a GPU in pinned memory. An eager copy
     does neither.
@@ -55,23 +55,23 @@ class TensorFlowLink(Link):
         return tensors.can_slice(dtype, rank) and self._cutter(dtype) is not None
 
     def cutter(self, dtype: str) -> Cutter:
-        """The way to read and write boxes, for a dtype that `can_cut` has accepted."""
+        """The cutter for a dtype that `can_cut` has accepted."""
         cutter = self._cutter(dtype)
         assert cutter is not None
         return cutter
 
-    def cut(self, buffer: Any, start: Sequence[int], shape: Sequence[int]) -> Any:
+    def cut(self, buffer: tf.Tensor, start: Sequence[int], shape: Sequence[int]) -> tf.Tensor:
         return self.cutter(buffer.dtype.name).cut(buffer, start, shape)
 
-    def fetch(self, buffers: Sequence[Any]) -> list[NDArray[Any]]:
+    def fetch(self, buffers: Sequence[tf.Tensor]) -> list[NDArray[Any]]:
         return [tensors.to_array(each) for each in self._copy(buffers, tensors.host_device())]
 
-    def send(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
+    def send(self, arrays: Sequence[NDArray[Any]]) -> list[tf.Tensor]:
         return self._copy([_on_host(array) for array in arrays], self.name)
 
-    def _copy(self, values: Sequence[Any], device: str) -> list[Any]:
-        """The tensors on a device. One that no graph takes stays, for its next use to copy it."""
-        by_dtype: dict[Any, list[int]] = {}
+    def _copy(self, values: Sequence[tf.Tensor], device: str) -> list[tf.Tensor]:
+        """Copies tensors to a device. A tensor that no graph can copy is copied by its next op."""
+        by_dtype: dict[tf.DType, list[int]] = {}
         for number, value in enumerate(values):
             by_dtype.setdefault(value.dtype, []).append(number)
         copies = list(values)
@@ -84,7 +84,7 @@ class TensorFlowLink(Link):
                     copies[number] = copy
         return copies
 
-    def _check_graphs(self, dtype: Any) -> bool:
+    def _check_graphs(self, dtype: tf.DType) -> bool:
         def probe() -> bool:
             values = random_bits(dtype.name, (64, 96))
             (sent,) = self._copier(dtype, 1, self.name)(_on_host(values.copy()))
@@ -106,11 +106,11 @@ class TensorFlowLink(Link):
             return FreeMemory(math.inf, 0)
         return FreeMemory(limit - use["current"], limit - use["peak"])
 
-    def duplicate(self, buffers: Sequence[Any]) -> list[Any | None]:
+    def duplicate(self, buffers: Sequence[tf.Tensor]) -> list[tf.Tensor | None]:
         return [_duplicate(buffer) for buffer in buffers]
 
 
-def _duplicate(tensor: Any) -> Any | None:
+def _duplicate(tensor: tf.Tensor) -> tf.Tensor | None:
     if not tensor.dtype.is_floating or tensor.dtype.size < 2:  # A GPU may have no kernel for it.
         return None
     try:
@@ -119,13 +119,15 @@ def _duplicate(tensor: Any) -> Any | None:
         return None
 
 
-def _on_host(array: NDArray[Any]) -> Any:
+def _on_host(array: NDArray[Any]) -> tf.Tensor:
     with tf.device(tensors.host_device()):
         return tensors.to_tensor(array, tf.as_dtype(dtypes.lookup(array.dtype).code))
 
 
-def _trace_copies(dtype: Any, count: int, device: str) -> Any:
-    def copies(*values: Any) -> list[Any]:
+def _trace_copies(
+    dtype: tf.DType, count: int, device: str
+) -> tf.types.experimental.ConcreteFunction:
+    def copies(*values: tf.Tensor) -> list[tf.Tensor]:
         with tf.device(device):
             return [tf.identity(value) for value in values]
 

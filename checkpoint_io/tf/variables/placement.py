@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.experimental import dtensor
 
+from checkpoint_io.arrays import Like
 from checkpoint_io.tf.distribute import dtensors
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import devices, tensors
@@ -22,12 +23,17 @@ from sharding_policies.mesh import PartitionSpec, Sharding
 from sharding_policies.selectors import Selector, warn_unmatched
 from sharding_policies.tensors import TensorInfo
 
-_Maker = Callable[[str | None, Box, Any], Any]  # Like `zeros_on`.
-_Builder = Callable[["_Blocks"], Any]
+# None, a device, a strategy, a DTensor layout or a `Sharding`. See `load_variables`.
+Placement: TypeAlias = Any
+# One placement for all tensors, a mapping from selector to placement, or a function.
+Placements: TypeAlias = Any
+Placed: TypeAlias = Any  # A `tf.Variable` of any class, or a `MeshVariable`.
+_Maker = Callable[[str | None, Box, tf.DType], tf.Tensor]  # Like `zeros_on`.
+_Builder = Callable[["_Blocks"], Placed]
 
 
 class _Blocks:
-    """Makes the first value of any box of a tensor: a part of an array, or with a function."""
+    """Makes the initial value of any box of a tensor, from an array or with a function."""
 
     def __init__(self, info: TensorInfo, array: NDArray[Any] | _Maker, trainable: bool) -> None:
         self.info = info
@@ -41,7 +47,7 @@ class _Blocks:
             "trainable": trainable and (self.dtype.is_floating or self.dtype.is_complex),
         }
 
-    def value(self, box: Box, device: str | None) -> Any:
+    def value(self, box: Box, device: str | None) -> tf.Tensor:
         if callable(self._array):
             return self._array(device, box, self.dtype)
         with tf.device(tensors.host_device()):
@@ -52,7 +58,7 @@ class _Blocks:
         with tf.device(device):
             return tf.identity(value)
 
-    def variable(self, box: Box, device: str) -> Any:
+    def variable(self, box: Box, device: str) -> tf.Variable:
         with tf.device(device):
             variable = tf.Variable(self.value(box, device), **self.settings)
         if variable.device != device:  # Soft placement moves what a device cannot hold.
@@ -60,7 +66,7 @@ class _Blocks:
         return variable
 
 
-def choose(placement: Any, infos: Sequence[TensorInfo]) -> list[Any]:
+def choose(placement: Placements, infos: Sequence[TensorInfo]) -> list[Placement]:
     """Each tensor's placement, from one for all, a mapping by selector, or a function."""
     if isinstance(placement, Mapping):
         rules = {Selector(selector): place for selector, place in placement.items()}
@@ -71,7 +77,9 @@ def choose(placement: Any, infos: Sequence[TensorInfo]) -> list[Any]:
     return [placement(info) if callable(placement) else placement for info in infos]
 
 
-def prepare(info: TensorInfo, placement: Any) -> Callable[[NDArray[Any] | _Maker, bool], Any]:
+def prepare(
+    info: TensorInfo, placement: Placement
+) -> Callable[[NDArray[Any] | _Maker, bool], Placed]:
     """Checks a placement. The result makes the variable, from values and `trainable`."""
     try:
         build = _builder(info, placement)
@@ -80,7 +88,7 @@ def prepare(info: TensorInfo, placement: Any) -> Callable[[NDArray[Any] | _Maker
     return lambda array, trainable: build(_Blocks(info, array, trainable))
 
 
-def _builder(info: TensorInfo, placement: Any) -> _Builder:
+def _builder(info: TensorInfo, placement: Placement) -> _Builder:
     if isinstance(placement, tf.distribute.Strategy):
         return lambda blocks: _under_strategy(blocks, placement)
     if isinstance(placement, dtensor.Layout):
@@ -99,19 +107,20 @@ def _builder(info: TensorInfo, placement: Any) -> _Builder:
     )
 
 
-def _under_strategy(blocks: _Blocks, strategy: Any) -> Any:
+def _under_strategy(blocks: _Blocks, strategy: tf.distribute.Strategy) -> tf.Variable:
     # A strategy with a partitioner asks for each part by these argument names.
-    def initial(partition_shape: Any = None, partition_offset: Any = None) -> Any:
-        whole = partition_shape is None
-        return blocks.value(
-            blocks.info.box if whole else Box(partition_offset, partition_shape), None
-        )
+    def initial(
+        partition_shape: Sequence[int] | None = None, partition_offset: Sequence[int] = ()
+    ) -> tf.Tensor:
+        if partition_shape is None:
+            return blocks.value(blocks.info.box, None)
+        return blocks.value(Box(partition_offset, partition_shape), None)
 
     with strategy.scope():
         return tf.Variable(initial, shape=blocks.info.shape, dtype=blocks.dtype, **blocks.settings)
 
 
-def _in_layout(blocks: _Blocks, layout: Any) -> Any:
+def _in_layout(blocks: _Blocks, layout: dtensor.Layout) -> dtensor.DVariable:
     boxes = dtensors.local_boxes(layout, blocks.info.shape)
     pairs = zip(boxes, layout.mesh.local_devices(), strict=True)
     components = [blocks.value(box, device) for (box, _), device in pairs]
@@ -129,10 +138,26 @@ def _on_mesh(
     return MeshVariable(variables, sharding, shape)
 
 
-def place(value: Any, placement: Any, *, name: str = "Variable", trainable: bool = True) -> Any:
+def place(
+    value: Like, placement: Placements, *, name: str = "Variable", trainable: bool = True
+) -> Placed:
     """Makes a variable from a NumPy array, or of zeros from anything with a shape and a dtype.
 
-    `placement` and the result are as for `load_variables`. Each device gets only its own block.
+    Each device gets only its own block.
+
+    Args:
+        value: The initial value, or an object with a `shape` and a `dtype` for zeros.
+        placement: Where to put the variable, as for `load_variables`.
+        name: The variable's name, which selectors in `placement` are matched against.
+        trainable: Whether a floating-point or complex variable is trainable.
+
+    Returns:
+        The kind of variable that `load_variables` gives for the placement.
+
+    Raises:
+        TypeError: If `placement` is not a placement.
+        ValueError: If a device does not exist or cannot hold the dtype, or the shape does not
+            fit the layout or the sharding.
     """
     is_spec = hasattr(value, "shape") and not hasattr(value, "__array__")
     array = None if is_spec else np.asarray(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle import variants
@@ -19,9 +20,9 @@ from sharding_policies.tf.adapter import string_lengths, task_of, variant_elemen
 
 
 class TensorSource(Source):
-    """A tensor that crosses to the host a box at a time: strings, or one in another process."""
+    """A tensor that is copied to the host a box at a time: strings, or a remote tensor."""
 
-    def __init__(self, info: TensorInfo, tensor: Any) -> None:
+    def __init__(self, info: TensorInfo, tensor: tf.Tensor) -> None:
         self.info = info
         self.tensor = tensor
 
@@ -35,7 +36,7 @@ class TensorSource(Source):
         del self.tensor
 
 
-def crosses_by_link(tensor: Any, local_task: str) -> bool:
+def crosses_by_link(tensor: tf.Tensor, local_task: str) -> bool:
     """Whether a tensor holds numbers on an accelerator of this process."""
     return (
         is_accelerator(tensor.backing_device, local_task)
@@ -44,7 +45,9 @@ def crosses_by_link(tensor: Any, local_task: str) -> bool:
     )
 
 
-def tensor_source(key: str, spec: str, tensor: Any, device: str, local_task: str) -> Source | None:
+def tensor_source(
+    key: str, spec: str, tensor: tf.Tensor, device: str, local_task: str
+) -> Source | None:
     """A source for a tensor at the place that `spec` gives; None for an empty partition."""
     dtype, held = tensor.dtype.name, internals.shape_of(tensor)
     if dtype not in dtypes.BY_NAME:
@@ -65,10 +68,10 @@ def tensor_source(key: str, spec: str, tensor: Any, device: str, local_task: str
     if (kept := storable(info)) is None:
         return None
     is_local = task_of(tensor.device) == local_task
-    crosses = crosses_by_link(tensor, local_task) and kept.box.shape == held
+    uses_link = crosses_by_link(tensor, local_task) and kept.box.shape == held
     if (
         array is None
-        and not crosses
+        and not uses_link
         and (
             not info.box.size
             or (not tensors.can_slice(dtype, len(held)) and (is_local or held))
@@ -77,7 +80,7 @@ def tensor_source(key: str, spec: str, tensor: Any, device: str, local_task: str
     ):
         array = tensors.to_array(tensor)
     source: Source
-    if crosses:
+    if uses_link:
         source = DeviceSource(kept, link_to(tensor.backing_device), tensor)
     elif array is None:
         source = TensorSource(kept, tensor)

@@ -21,7 +21,7 @@ from checkpoint_io.transfer.targets import Composite, InPlace, Match, Piecewise,
 from sharding_policies import log
 from sharding_policies.geometry import Box
 
-# Below this, one assignment costs less than the ops that lend out a variable's memory.
+# Below this, one assignment costs less than the ops that expose a variable's memory.
 _SMALL_BYTES = 256 << 10
 _STRING_BYTES = 32
 # Stacked variables share one buffer until each is updated, so only tiny ones are stacked.
@@ -32,7 +32,7 @@ _CAN_START_EMPTY = _STACKABLE - {"bfloat16"}
 
 
 def variable_target(holding: Holding, match: Match, box: Box, in_place: bool = True) -> Target:
-    """The way into a variable that takes the least time and memory, or else a single step."""
+    """The fastest, leanest target for a variable. Without `in_place`, it changes in one step."""
     width = match.dtype.itemsize
     nbytes = box.size * width if width else box.size * _STRING_BYTES + match.stored.nbytes
     if (in_place or nbytes < _SMALL_BYTES) and nbytes and is_on_accelerators(holding, match):
@@ -66,8 +66,10 @@ def stack_tiny(targets: Sequence[Target]) -> list[Target]:
     return stacked + others
 
 
-def scratch_holding(match: Match, box: Box, device: str, present: Any = None) -> Holding:
-    """A nameless variable on a device, to gather a tensor in. It starts empty, or as `present`."""
+def scratch_holding(
+    match: Match, box: Box, device: str, present: tf.Tensor | None = None
+) -> Holding:
+    """An anonymous variable on a device, to gather a tensor in. It starts empty or as `present`."""
     dtype, shape = tf.as_dtype(match.dtype.code), tf.TensorShape(box.shape)
     with tf.device(device):
         handle = internals.anonymous_handle(dtype, shape)
@@ -77,13 +79,13 @@ def scratch_holding(match: Match, box: Box, device: str, present: Any = None) ->
 
 
 class Handed(Whole):
-    """Anything else: its values go to a function, as arrays."""
+    """A target that passes its arrays to a function, for objects that are not variables."""
 
     def __init__(
         self,
         parts: Sequence[tuple[Match, Box]],
         accept: Callable[[Sequence[NDArray[Any]]], object],
-        specs: Sequence[Any] = (),
+        specs: Sequence[internals.SaveSpec] = (),
     ) -> None:
         self.parts = parts
         self._accept = accept
@@ -105,6 +107,8 @@ class _Variable(Target):
 
 
 class _Assigned(_Variable, Whole):
+    """A variable that is assigned in one op."""
+
     def present(self, part: int) -> NDArray[Any] | None:
         value = self._holding.read()
         return None if value is None else tensors.to_array(value)
@@ -112,7 +116,7 @@ class _Assigned(_Variable, Whole):
     def take(self, values: Sequence[NDArray[Any]]) -> None:
         self.assign(tensors.to_tensor(values[0], self._holding.dtype))
 
-    def assign(self, tensor: Any) -> None:
+    def assign(self, tensor: tf.Tensor) -> None:
         for handle in self._holding.handles:
             internals.assign_variable_op(handle, tensor)
 
@@ -124,6 +128,8 @@ class _Assigned(_Variable, Whole):
 
 
 class _Stacked(Whole):
+    """Tiny variables of one dtype and shape, which are assigned the rows of one tensor."""
+
     def __init__(self, members: Sequence[_Assigned]) -> None:
         self.parts = [member.parts[0] for member in members]
         self._members = members
@@ -153,12 +159,12 @@ class _Swapped(_Variable, Composite):
 
 
 def draft_of(holding: Holding, match: Match, box: Box) -> Holding:
-    """A nameless variable beside another, with its present values if some of them are to stay."""
+    """An anonymous variable on a holding's device, with its values if a resize keeps any."""
     keeps = match.keeps and match.stored_part(box) != box
     return scratch_holding(match, box, holding.device, holding.read() if keeps else None)
 
 
-def hand_over(tensor: Any, handles: Sequence[Any]) -> None:
+def hand_over(tensor: tf.Tensor, handles: Sequence[internals.Handle]) -> None:
     """Makes a tensor's buffer the variables' own, in one step each."""
     for handle in handles:
         internals.disable_copy_on_read(handle)  # After a sparse read, assigning would copy.
@@ -166,12 +172,14 @@ def hand_over(tensor: Any, handles: Sequence[Any]) -> None:
 
 
 class _InPlace(_Variable, InPlace):
+    """A CPU variable whose own buffer is filled."""
+
     def memory(self) -> NDArray[Any]:
         (handle,), dtype, ((match, box),) = self._holding.handles, self._holding.dtype, self.parts
         ready = has_buffer(handle, self._holding, self._box)
         if ready and tensors.can_slice(dtype.name, len(box.shape)):
-            self._lent = _own_buffer(handle, dtype, len(box.shape))
-            return internals.host_view(self._lent)
+            self._buffer = _own_buffer(handle, dtype, len(box.shape))
+            return internals.host_view(self._buffer)
         # Untouched NumPy zeros take no memory, so only the new buffer does.
         start = np.zeros(box.shape, match.dtype.numpy)
         if ready and match.keeps:
@@ -180,18 +188,18 @@ class _InPlace(_Variable, InPlace):
             # An empty value frees the old buffer.
             internals.assign_variable_op(handle, tensors.to_tensor(start[:0].copy(), dtype))
         with tf.device(handle.device):
-            self._lent = tensors.to_tensor(start, dtype)
-        hand_over(self._lent, [handle])
-        return internals.host_view(self._lent)
+            self._buffer = tensors.to_tensor(start, dtype)
+        hand_over(self._buffer, [handle])
+        return internals.host_view(self._buffer)
 
     def finish(self) -> None:
-        # If another thread gathered from the variable while its buffer was lent, TensorFlow moved
+        # If another thread gathered from the variable while it was being filled, TensorFlow moved
         # the variable to a copy. Otherwise this assigns the buffer that it has, at no cost.
-        hand_over(self._lent, self._holding.handles)
-        del self._lent
+        hand_over(self._buffer, self._holding.handles)
+        del self._buffer
 
 
-def _own_buffer(handle: Any, dtype: Any, rank: int) -> Any:
+def _own_buffer(handle: internals.Handle, dtype: tf.DType, rank: int) -> tf.Tensor:
     """A CPU variable's buffer, once no other tensor shares it."""
     # A sparse write copies a shared buffer first, unless one has switched on copy-on-read before.
     internals.disable_copy_on_read(handle)
@@ -204,7 +212,9 @@ def _own_buffer(handle: Any, dtype: Any, rank: int) -> Any:
 
 
 @functools.cache
-def _empty_write(dtype: Any, rank: int, context: int) -> tuple[Any, Any, Any]:
+def _empty_write(
+    dtype: tf.DType, rank: int, context: int
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     with tf.device(tensors.host_device()):
         nothing = tensors.to_tensor(np.zeros((0,) * rank, dtype.as_numpy_dtype), dtype)
         return tf.constant([0] * rank), tf.constant([1] * rank), nothing
@@ -230,6 +240,8 @@ def _can_write_in_place() -> bool:
 
 
 class _InPieces(_Variable, Piecewise):
+    """A variable that is assigned a box at a time."""
+
     _allocated = False
 
     def take(self, box: Box, values: NDArray[Any]) -> None:
@@ -240,7 +252,7 @@ class _InPieces(_Variable, Piecewise):
     def take_strings(self, box: Box, strings: Packed) -> None:
         self._assign(box, tensors.unpack_strings(strings))
 
-    def _assign(self, box: Box, tensor: Any) -> None:
+    def _assign(self, box: Box, tensor: tf.Tensor) -> None:
         if box == self._box:
             for handle in self._holding.handles:
                 internals.assign_variable_op(handle, tensor)
@@ -263,7 +275,7 @@ class _InPieces(_Variable, Piecewise):
         self._allocated = True
 
 
-def zeros_on(device: str | None, box: Box, dtype: Any) -> Any:
+def zeros_on(device: str | None, box: Box, dtype: tf.DType) -> tf.Tensor:
     """Zeros that are made on a device, or on the current one, and so not first on this host."""
     with contextlib.nullcontext() if device is None else tf.device(device):
         if (dtype.is_floating and dtype.size > 1) or dtype in (tf.int32, tf.int64, tf.string):
@@ -271,7 +283,7 @@ def zeros_on(device: str | None, box: Box, dtype: Any) -> Any:
         return tf.identity(tensors.to_tensor(np.zeros(box.shape, dtype.as_numpy_dtype), dtype))
 
 
-def blank_on(device: str | None, box: Box, dtype: Any) -> Any:
+def blank_on(device: str | None, box: Box, dtype: tf.DType) -> tf.Tensor:
     """Like `zeros_on`, but with any values, so that the reading threads touch its pages first."""
     is_local = device is not None and tensors.on_host(device, internals.local_task())
     if not is_local or dtype.name not in _CAN_START_EMPTY:

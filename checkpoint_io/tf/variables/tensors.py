@@ -40,7 +40,7 @@ def can_slice(dtype: str, rank: int) -> bool:
     return dtype not in _NO_SLICING and 0 < rank <= limits.MAX_SLICED_RANK
 
 
-def to_tensor(values: NDArray[Any], dtype: Any) -> Any:
+def to_tensor(values: NDArray[Any], dtype: tf.DType) -> tf.Tensor:
     """A tensor that may share the array's memory, so nothing may change the array afterwards."""
     if dtype != tf.variant:
         return internals.eager_tensor(values, dtype)
@@ -52,13 +52,13 @@ def to_tensor(values: NDArray[Any], dtype: Any) -> Any:
         return tf.io.parse_tensor(proto.SerializeToString(), dtype)
 
 
-def to_array(tensor: Any) -> NDArray[Any]:
+def to_array(tensor: tf.Tensor) -> NDArray[Any]:
     """A tensor's values, sharing its memory if that is on the host."""
     values = internals.host_view(tensor)
     return np.asarray(values, dtypes.BY_NAME[tensor.dtype.name].numpy)
 
 
-def copy_of(tensor: Any) -> Any:
+def copy_of(tensor: tf.Tensor) -> tf.Tensor:
     """A tensor with a buffer of its own: on the same device, if a kernel there can copy it."""
     if tensor.dtype.name in _COPYABLE:
         with tf.device(tensor.device):
@@ -67,7 +67,7 @@ def copy_of(tensor: Any) -> Any:
         return to_tensor(to_array(tensor).copy(), tensor.dtype)
 
 
-def unpack_strings(strings: Packed) -> Any:
+def unpack_strings(strings: Packed) -> tf.Tensor:
     """A string tensor on the host, made with no Python object for each element."""
     starts, stops = strings.starts.ravel(), strings.stops.ravel()
     low, high = (starts[0], stops[-1]) if starts.size else (0, 0)
@@ -80,14 +80,14 @@ def unpack_strings(strings: Packed) -> Any:
         return flat if strings.starts.ndim == 1 else tf.reshape(flat, strings.starts.shape)
 
 
-def join_strings(tensor: Any) -> bytes:
+def join_strings(tensor: tf.Tensor) -> bytes:
     """The elements of a string tensor end to end, joined on its own device."""
     with tf.device(tensor.device):
         flat = tensor if tensor.shape.rank == 1 else tf.reshape(tensor, [-1])
         return bytes(tf.raw_ops.ReduceJoin(inputs=flat, reduction_indices=0).numpy())
 
 
-def cut(tensor: Any, held: Box, box: Box) -> Any:
+def cut(tensor: tf.Tensor, held: Box, box: Box) -> tf.Tensor:
     """A box of a tensor that holds `held`, cut on the tensor's own device."""
     if box == held:
         return tensor
@@ -96,7 +96,7 @@ def cut(tensor: Any, held: Box, box: Box) -> Any:
         return tf.slice(tensor, begin, tf.constant(box.shape, tf.int64))
 
 
-def assign_box(handle: Any, held: Box, box: Box, tensor: Any) -> None:
+def assign_box(handle: internals.Handle, held: Box, box: Box, tensor: tf.Tensor) -> None:
     """Writes a box of a variable that holds `held`, on the variable's own device."""
     begin = np.array(geometry.offset_in(box, held), np.int64)
     with tf.device(handle.device):
