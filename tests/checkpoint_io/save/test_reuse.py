@@ -8,7 +8,6 @@ import pathlib
 import shutil
 import sys
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -274,6 +273,8 @@ def test_managers_reuse_across_a_restart_and_in_the_background(manager_class, de
 
 @pytest.mark.slow
 def test_a_keras_fit_with_frozen_layers(tmp_path):
+    import keras
+
     def fit(epochs):
         keras.utils.set_random_seed(epochs)
         layers = [keras.layers.Dense(500, trainable=False), keras.layers.Dense(1)]
@@ -292,7 +293,7 @@ def test_tensorflows_own_ops_write_in_full_and_say_so(prefix, warnings_logged):
         cio.Checkpoint(w=tf.Variable(1.0)),
         cio.CheckpointOptions(incremental=True),
     )
-    tf.function(lambda: checkpoint.write(prefix, options))()
+    tf.function(lambda: checkpoint.write(prefix, options), autograph=False)()
     assert not any(reused(prefix))
     assert "written in full" in warnings_logged()[0]
 
