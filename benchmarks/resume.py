@@ -16,6 +16,7 @@ import tensorflow as tf
 import checkpoint_io as cio
 from checkpoint_io.fit.divergence import DivergenceCheck
 from checkpoint_io.fit.private.inputs import position_of
+from checkpoint_io.fit.private.loop_tensorflow import Keras3OnTensorFlow
 
 EARLY, LATE, EPOCH = 100, 100_000, 100
 LATE_REPLAYED = 10_000  # A replay to LATE would take most of a minute.
@@ -86,14 +87,14 @@ def seconds_to_first_step(folder, save_iterator):
 def share_of_check(root, optimizer):
     """The time of the check over that of a synced save, for 256 MiB of weights."""
     layers = [keras.layers.Dense(2048, kernel_initializer="ones") for _ in range(16)]
-    model, watch = keras.Sequential([keras.Input((2048,)), *layers]), DivergenceCheck()
+    model, divergence = keras.Sequential([keras.Input((2048,)), *layers]), DivergenceCheck()
     model.compile(optimizer, "mse")
     model.optimizer.build(model.trainable_variables)
-    watch.set_baseline(model)
+    divergence.set_baseline(model, Keras3OnTensorFlow.non_finite)
     checkpoint, ratios = cio.Checkpoint(model=model), []
     for _ in range(5):
         start = time.perf_counter()
-        assert watch.check(model)()
+        assert divergence.check(model, Keras3OnTensorFlow.non_finite)()
         checked = time.perf_counter()
         checkpoint.write(os.path.join(root, optimizer))
         ratios.append((checked - start) / (time.perf_counter() - checked))

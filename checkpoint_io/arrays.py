@@ -67,7 +67,6 @@ class Cluster(Protocol):
         arrays: Mapping[str, Array],
         rest: Sequence[Source],
         stock_compatible: bool,
-        snapshot: bool,
     ) -> tuple[list[Source], str]:
         """This process's sources, and a fingerprint of the tensors that all must have."""
 

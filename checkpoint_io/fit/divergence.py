@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from checkpoint_io.arrays import Array
-from checkpoint_io.fit.private.fit_loop import FitLoop
 from checkpoint_io.fit.types import Model
+from checkpoint_io.keras.types import Variable
 from sharding_policies import log
 
 NAN, PLUS_INFINITY, MINUS_INFINITY = "NaN", "infinity", "-infinity"
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+# A backend's `FitLoop.non_finite`.
+FindNonFinite = Callable[[Sequence[Variable]], list[Callable[[], set[str]]]]
 
 
 def non_finite_in(values: Array) -> set[str]:
@@ -43,23 +45,22 @@ class DivergenceCheck:
     def __init__(self) -> None:
         self._baseline: dict[int, set[str]] | None = None
 
-    def set_baseline(self, loop: FitLoop) -> None:
+    def set_baseline(self, model: Model, non_finite: FindNonFinite) -> None:
         """Accepts the current weights as healthy, on the first call at which there are any."""
-        model = loop.model
         if self._baseline is not None or not (model.built or _has_weights(model)):
             return
         weights, trained = model.weights, set(map(id, model.trainable_weights))
         self._baseline = {}
-        for weight, find in zip(weights, loop.non_finite(weights), strict=True):
+        for weight, find in zip(weights, non_finite(weights), strict=True):
             found = find()
             # A mask may gain -infinity during training. A trained weight is never NaN by design.
             allowed = found - {NAN} if id(weight) in trained else found | {MINUS_INFINITY}
             self._baseline[id(weight)] = allowed
 
-    def check(self, loop: FitLoop) -> Callable[[], bool]:
+    def check(self, model: Model, non_finite: FindNonFinite) -> Callable[[], bool]:
         """Captures the weights. Call the result once, on any thread: False means divergence."""
-        weights, allowed = loop.model.weights, self._baseline or {}
-        pending = list(zip(weights, loop.non_finite(weights), strict=True))[::-1]
+        weights, allowed = model.weights, self._baseline or {}
+        pending = list(zip(weights, non_finite(weights), strict=True))[::-1]
 
         def is_finite() -> bool:
             while pending:

@@ -107,7 +107,7 @@ class Session(callbacks.CompatibleCallback):
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         progress = self._progress
-        self._earlier.divergence.set_baseline(self._loop)
+        self._earlier.divergence.set_baseline(self._loop.model, self._loop.non_finite)
         steps = self._loop.steps_in(batch, progress) if self._stepwise else 0
         if not steps:
             return
@@ -135,7 +135,7 @@ class Session(callbacks.CompatibleCallback):
         if self._preempted:
             self._ema_finalizer.run_deferred()
             return
-        self._earlier.divergence.set_baseline(self._loop)
+        self._earlier.divergence.set_baseline(self._loop.model, self._loop.non_finite)
         progress = self._progress
         if not self._stepwise:
             progress.step += self.params["steps"]
@@ -244,7 +244,7 @@ class Session(callbacks.CompatibleCallback):
         extra = values_to_save(
             self._progress, self._loop, self._earlier.fits, self._position(), replaced or {}
         )
-        is_finite = self._earlier.divergence.check(self._loop)
+        is_finite = self._earlier.divergence.check(self._loop.model, self._loop.non_finite)
         with self._objects.errors():
             state = self._objects.State(self._checkpoint, extra)
             path = self._manager.save(state, options, number or step, step, metrics, is_finite)

@@ -104,7 +104,7 @@ class Start:
         else:
             self._resume()
         earlier.is_unfinished, earlier.divergence = True, DivergenceCheck()
-        earlier.divergence.set_baseline(loop)
+        earlier.divergence.set_baseline(loop.model, loop.non_finite)
 
     def undo_epoch_begin(self) -> None:
         """Restores the metrics and learning rates that beginning a resumed epoch has reset."""
@@ -164,7 +164,7 @@ class Start:
             return False
         if self.earlier.is_unfinished and ending.optimizer() is self._model.optimizer:
             return False
-        if latest.finite or self.earlier.divergence.check(self._loop)():
+        if latest.finite or self.earlier.divergence.check(self._model, self._loop.non_finite)():
             return True
         del self.earlier.fits[-1:]  # This call takes the place of the one that diverged.
         self.earlier.ending = None

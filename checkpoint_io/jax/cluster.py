@@ -58,7 +58,6 @@ def take_share(
     arrays: Mapping[str, jax.Array],
     rest: Sequence[Source],
     stock_compatible: bool,
-    snapshot: bool,
 ) -> tuple[list[Source], str]:
     """This process's sources, and the fingerprint of what all must have.
 

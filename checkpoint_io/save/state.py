@@ -120,7 +120,7 @@ class NamedArrays(Savable):
                 source.info = with_details(source.info, task="")
         fingerprint = ""
         if cluster:
-            sources, fingerprint = cluster.take_share(team, shared, sources, compatible, snapshot)
+            sources, fingerprint = cluster.take_share(team, shared, sources, compatible)
         if self._labels:
             for source in sources:
                 source.info = self._labels.get(source.info.key, NO_LABEL).on(source.info)

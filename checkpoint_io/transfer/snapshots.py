@@ -76,13 +76,13 @@ def _keep_on_device(
             held += source.info.nbytes
         else:
             to_host.append(source)
-    mutable = [source for source in on_device if not source.is_steady]
+    mutable = [source for source in on_device if not source.is_immutable]
     for source, copy in zip(mutable, link.duplicate([s.buffer for s in mutable]), strict=True):
         if copy is None:
             to_host.append(source)
             held -= source.info.nbytes
         else:
-            source.buffer, source.is_steady = copy, True
+            source.buffer, source.is_immutable = copy, True
     link.last_snapshot = held
     return to_host
 

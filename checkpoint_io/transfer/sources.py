@@ -52,7 +52,7 @@ class DeviceSource(Source):
     """A device's buffer, which is copied to the host in tiles unless a snapshot has moved it."""
 
     # Whether the framework leaves this buffer alone when the values are next updated.
-    is_steady = False
+    is_immutable = False
 
     def __init__(self, info: TensorInfo, link: Link, buffer: Buffer) -> None:
         self.info = info

@@ -105,16 +105,18 @@ class FitLoop(abc.ABC):
     def on_any_worker(self, flags: Sequence[bool]) -> Sequence[bool]:
         """Whether each flag is set on any of the processes that train the model together."""
 
+    @classmethod
     @abc.abstractmethod
-    def read(self, variables: Sequence[Variable]) -> list[Array]:
+    def read(cls, variables: Sequence[Variable]) -> list[Array]:
         """The value of each variable, on its own device and without a copy."""
 
     @abc.abstractmethod
     def are_equal(self, earlier: Array, later: Array) -> bool:
         """Whether two values of one shape from `read` are equal, NaN for NaN."""
 
+    @classmethod
     @abc.abstractmethod
-    def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
+    def non_finite(cls, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
         """For each variable, a function for any thread that finds its current non-finite kinds."""
 
     @abc.abstractmethod

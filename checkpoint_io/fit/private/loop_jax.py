@@ -67,7 +67,8 @@ class Keras3OnJax(Keras3Loop):
             return flags
         return list(multihost_utils.process_allgather(np.array(flags)).any(axis=0))
 
-    def read(self, variables: Sequence[Variable]) -> list[Array]:
+    @classmethod
+    def read(cls, variables: Sequence[Variable]) -> list[Array]:
         return [value_of(variable) for variable in variables]
 
     def are_equal(self, earlier: Array, later: Array) -> bool:
@@ -80,10 +81,11 @@ class Keras3OnJax(Keras3Loop):
             return True
         return earlier is later or bool(jnp.array_equal(earlier, later, equal_nan=True))
 
-    def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
+    @classmethod
+    def non_finite(cls, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
         return [
             functools.partial(_non_finite_in_all, _arrays_to_check(array))
-            for array in self.read(variables)
+            for array in cls.read(variables)
         ]
 
     def _discard(self, iterator: BatchIterator, calls: int = 1) -> None:

@@ -66,7 +66,8 @@ class TensorFlowLoop(FitLoop):
         counts = strategy.run(tf.identity, args=(tf.constant(flags, tf.float32),))
         return list(strategy.reduce("SUM", counts, axis=None).numpy() > 0)
 
-    def read(self, variables: Sequence[Variable]) -> list[Array]:
+    @classmethod
+    def read(cls, variables: Sequence[Variable]) -> list[Array]:
         held = [holdings.of_trackable(each) or holdings.of_variable(each) for each in variables]
         shared = iter(holdings.read_together([h for h in held if isinstance(h, holdings.Holding)]))
         return [
@@ -87,8 +88,9 @@ class TensorFlowLoop(FitLoop):
                 equal |= tf.math.is_nan(earlier) & tf.math.is_nan(later)
             return bool(tf.reduce_all(equal))
 
-    def non_finite(self, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
-        return [functools.partial(_non_finite_in_tensor, tensor) for tensor in self.read(variables)]
+    @classmethod
+    def non_finite(cls, variables: Sequence[Variable]) -> list[Callable[[], set[str]]]:
+        return [functools.partial(_non_finite_in_tensor, tensor) for tensor in cls.read(variables)]
 
     def _step(self, data: Any) -> None:
         self.model.distribute_strategy.run(self.model.train_step, args=(data,))

@@ -48,7 +48,7 @@ def reuse_files(
                 found[shard] = old, pairs
                 break
     matched = [pair for _, pairs in found.values() for pair in pairs]
-    audit.check_share({theirs: None for _, theirs in matched})
+    audit.check_due_blocks({theirs: None for _, theirs in matched})
     audit.sum_ends((theirs, _span(ours)) for ours, theirs in matched)
     turns: dict[int, int] = {}
 

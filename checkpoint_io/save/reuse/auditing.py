@@ -61,7 +61,7 @@ class Audit:
                 piece.digests = b"".join(found[piece, block] for block in digests.blocks_of(piece))
                 self._fully_read.add(piece)
 
-    def check_share(self, pieces: Iterable[StoredPiece]) -> None:
+    def check_due_blocks(self, pieces: Iterable[StoredPiece]) -> None:
         """Checks the blocks that are due in this save."""
         due: list[_Block] = []
         for piece in pieces:

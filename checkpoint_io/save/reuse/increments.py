@@ -83,7 +83,7 @@ def plan_increment(
     budget, changed = base.reader.settings.budget, dict[StoredPiece, set[int]]()
     # One step waits for the storage while the other keeps the processors busy.
     steps: list[Callable[[], None]] = [
-        lambda: audit.check_share(compared),
+        lambda: audit.check_due_blocks(compared),
         lambda: changed.update(comparing.changed_blocks(compared, budget, team.heartbeat)),
     ]
     run_jobs(steps, lambda step, _: step(), len(steps))

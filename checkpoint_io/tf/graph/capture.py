@@ -142,19 +142,19 @@ def _item_sources(item: Item, task: str, stock_compatible: bool) -> Sequence[Sou
         source.info = with_details(source.info, task=task, device=tensors.host_device())
         return [source]
     if isinstance(item.value, dtensor.DVariable):
-        return _marked_steady(dtensor_sources(item.key, item.value, stock_compatible))
+        return _marked_immutable(dtensor_sources(item.key, item.value, stock_compatible))
     tensor, device = _read(item.value)
     if tensor is None:
         return []
     sources = _sources(item.key, item.spec, tensor, device, task, stock_compatible)
-    return _marked_steady(sources) if isinstance(item.value, Holding) else sources
+    return _marked_immutable(sources) if isinstance(item.value, Holding) else sources
 
 
-def _marked_steady(sources: Sequence[Source]) -> Sequence[Source]:
+def _marked_immutable(sources: Sequence[Source]) -> Sequence[Source]:
     """Marks sources as those of a listed variable, whose updates leave the buffers alone."""
     for source in sources:
         for on_device in source.on_devices():
-            on_device.is_steady = True
+            on_device.is_immutable = True
     return sources
 
 

@@ -18,7 +18,7 @@ from checkpoint_io.tf.distribute.servers import ServerTarget, is_remote
 from checkpoint_io.tf.private import holdings, internals
 from checkpoint_io.tf.private.holdings import Holding
 from checkpoint_io.tf.variables import tensors
-from checkpoint_io.tf.variables.targets import Handed, variable_target
+from checkpoint_io.tf.variables.targets import CallbackTarget, variable_target
 from checkpoint_io.transfer.targets import Match, Target
 from sharding_policies import dtypes
 from sharding_policies.geometry import Box
@@ -96,14 +96,14 @@ class TargetBuilder:
     ) -> Iterator[Target]:
         """The target for a `PythonState`."""
         if found := self.match(key, tf.string, ()):
-            yield Handed([found], lambda values: state.deserialize(values[0].item()))
+            yield CallbackTarget([found], lambda values: state.deserialize(values[0].item()))
 
     def _of_saveable(self, saveable: Saveable) -> Iterator[Target]:
         shape = holdings.needed_shape(saveable)
         parts = [self.match(s.name, s.dtype, shape, s.slice_spec.strip()) for s in saveable.specs]
         found = [part for part in parts if part]
         if len(found) == len(parts):
-            yield Handed(found, functools.partial(_restore, saveable), saveable.specs)
+            yield CallbackTarget(found, functools.partial(_restore, saveable), saveable.specs)
         elif found:
             self._matcher.refuse(found[0][0].key, "its object takes all of its tensors or none")
 

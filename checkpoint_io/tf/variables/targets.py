@@ -78,7 +78,7 @@ def scratch_holding(
     return Holding([handle], handle.device, dtype, shape)
 
 
-class Handed(Whole):
+class CallbackTarget(Whole):
     """A target that passes its arrays to a function, for objects that are not variables."""
 
     def __init__(

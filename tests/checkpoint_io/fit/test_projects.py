@@ -334,7 +334,11 @@ def test_a_blow_up_leaves_the_last_finite_checkpoint(library, live, tmp_path, wa
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-def test_what_counts_as_a_blow_up(dtype):
+def test_what_counts_as_divergence(dtype):
+    if keras.config.backend() == "jax":
+        from checkpoint_io.fit.private.loop_jax import Keras3OnJax as Loop
+    else:
+        from checkpoint_io.fit.private.loop_tensorflow import Keras3OnTensorFlow as Loop
     big, inf = 6e4 if dtype == "float16" else 3e38, math.inf
     for trainable, before, after, is_finite in [
         (True, [1, -1], [big, -big], True),
@@ -346,13 +350,13 @@ def test_what_counts_as_a_blow_up(dtype):
         (False, [1, 1], [1, inf], False),
         (False, [inf, 1], [inf, 2], True),
     ]:
-        layer, watch = keras.Layer(), DivergenceCheck()
+        layer, check = keras.Layer(), DivergenceCheck()
         weight = layer.add_weight(shape=(2,), initializer="zeros", dtype=dtype, trainable=trainable)
         layer.built = True
         weight.assign(tf.constant(before, dtype))
-        watch.set_baseline(layer)
+        check.set_baseline(layer, Loop.non_finite)
         weight.assign(tf.constant(after, dtype))
-        assert watch.check(layer)() == is_finite, (trainable, before, after)
+        assert check.check(layer, Loop.non_finite)() == is_finite, (trainable, before, after)
 
 
 @pytest.mark.parametrize(

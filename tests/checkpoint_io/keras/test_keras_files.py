@@ -9,7 +9,6 @@ import tf_keras
 import checkpoint_io as cio
 from checkpoint_io.formats.keras_files import is_keras_file
 from checkpoint_io.keras.weights import assigning
-from checkpoint_io.keras.weights.from_h5 import load_keras_file
 from tests.support.arrays import bits
 from tests.support.edited_models import has_names
 from tests.support.files import flip
@@ -25,7 +24,8 @@ def path(tmp_path):
 
 def load(model, path, **rules):
     assert is_keras_file(path)
-    return load_keras_file(model, path, cio.CheckpointOptions(rules=cio.RestoreRules(**rules)))
+    options = cio.CheckpointOptions(rules=cio.RestoreRules(**rules))
+    return cio.load_weights(model, path, options=options).report
 
 
 def shuffled(model):
