@@ -61,6 +61,8 @@ class CheckpointOptions:
         ValueError: If a value is out of range, or two different policies are given.
     """
 
+    _is_resume = False  # Set by the managers, whose restores continue a run.
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         tf = sys.modules.get("tensorflow")
         return object.__new__(with_base(cls, tf.train.CheckpointOptions) if tf else cls)

@@ -218,6 +218,7 @@ class CheckpointManager:
     def _restore(self, prefix: str) -> None:
         """Calls the checkpoint's own `restore`, with our loader and our options beneath it."""
         own = copy_options(self._options)
+        own._is_resume = True
 
         def with_options(method: Callable[..., Any]) -> Callable[..., Any]:
             return lambda this, save_path, options=None: method(this, save_path, options or own)

@@ -152,7 +152,7 @@ class TreeManager:
         if isinstance(like, int | np.integer):
             raise TypeError(f"like must be a tree. For that step, use restore(step={like}).")
         state, options = TreeState(like, arrays_for), copy.copy(self._options)
-        options.rules = require_rules(rules)
+        options.rules, options._is_resume = require_rules(rules), True
         self._teams = state.teams(options.cluster_timeout)
 
         def load(prefix: str) -> None:
