@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 from checkpoint_io.api.frameworks import arrays_for
 from checkpoint_io.api.opened import CheckpointReader
 from checkpoint_io.cluster.team import DEFAULT_TIMEOUT
-from checkpoint_io.manager.finding import find_checkpoint, open_bundle
+from checkpoint_io.manager.finding import open_path
 from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.restore.job import restore
@@ -126,7 +126,8 @@ def load(
         storage_options=storage_options,
     )
     state = TreeState(like, arrays_for)
-    restore(state, open_bundle(prefix, settings_of(options)), options)
+    with open_path(prefix, settings_of(options)) as reader:
+        restore(state, reader, options)
     return state.restored
 
 
@@ -139,9 +140,24 @@ def open_checkpoint(
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> CheckpointReader:
-    """Opens a checkpoint to list its tensors and read them, whole or in part."""
+    """Opens a checkpoint to list its tensors and read them, whole or in part.
+
+    Args:
+        prefix: A checkpoint in any format, as `load` takes it.
+        rules: What to leave out, rename or cast.
+
+    The other settings are those of `CheckpointOptions`.
+
+    Returns:
+        The reader. Use it in a `with` block to free any temporary files at once.
+
+    Raises:
+        CorruptCheckpointError: If the list of tensors is damaged.
+        CheckpointError: If there is no checkpoint, or it cannot be read.
+    """
     settings = Settings.of(memory_budget, True, verify_first, progress, storage_options)
-    return CheckpointReader(open_bundle(prefix, settings), require_rules(rules))
+    rules = require_rules(rules)
+    return CheckpointReader(open_path(prefix, settings), rules)
 
 
 def verify(
@@ -151,6 +167,18 @@ def verify(
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> VerifyReport:
-    """Checks every checksum and slice cover, and reports all damage and what is still readable."""
-    settings = Settings.of(memory_budget, progress=progress)
-    return verify_checkpoint(find_checkpoint(prefix, storage_options), settings)
+    """Reads all of a checkpoint, and checks its checksums if the format has any.
+
+    Args:
+        prefix: A checkpoint in any format, as `load` takes it.
+
+    The other settings are those of `CheckpointOptions`.
+
+    Returns:
+        A report of all damage, of what is still readable, and of whether there were checksums.
+
+    Raises:
+        CheckpointError: If there is no checkpoint, or it cannot be reached. Damage is not raised.
+    """
+    settings = Settings.of(memory_budget, progress=progress, storage_options=storage_options)
+    return verify_checkpoint(lambda: open_path(prefix, settings))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import types
+import weakref
 from collections.abc import Iterator, KeysView, Mapping
 from typing import Any
 
@@ -26,14 +27,18 @@ from sharding_policies.tensors import Piece, TensorInfo
 class CheckpointReader:
     """The tensors of one checkpoint. Threads may share it, and it keeps no file open.
 
+    Compressed values are unpacked into temporary files. Those are removed at the end of a `with`
+    block, after which they cannot be read, or else when the reader is garbage-collected.
+
     Attributes:
         tensors: The metadata of each tensor, by key.
     """
 
-    def __init__(self, bundle: Reader, rules: RestoreRules | None) -> None:
-        self._bundle = bundle
-        bundle.attach_names()
-        self._matcher = Matcher(bundle, rules)
+    def __init__(self, reader: Reader, rules: RestoreRules | None) -> None:
+        self._reader = reader
+        self._close = weakref.finalize(self, reader.close)
+        reader.attach_names()
+        self._matcher = Matcher(reader, rules)
         self._matches = {match.key: match for match in self._matcher.match_all()}
         infos = {key: match.info() for key, match in self._matches.items()}
         self.tensors: Mapping[str, TensorInfo] = types.MappingProxyType(infos)
@@ -42,7 +47,7 @@ class CheckpointReader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """There is nothing to close."""
+        self._close()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.tensors)
@@ -54,34 +59,56 @@ class CheckpointReader:
         return len(self.tensors)
 
     def keys(self) -> KeysView[str]:
-        """The names of the tensors."""
+        """The keys of the tensors."""
         return self.tensors.keys()
 
     @property
     def plan(self) -> Plan:
         """The data files as they are stored, and the policy that wrote them, if recorded."""
-        return stored_plan(self._bundle)
+        return stored_plan(self._reader)
 
     def sharding(self, key: str) -> mesh.Sharding | None:
-        """The mesh axes and spec that a tensor was saved from, if any. Its devices are numbers."""
+        """The mesh axes and spec that a tensor was saved from.
+
+        Args:
+            key: The tensor's key.
+
+        Returns:
+            The sharding, whose devices are numbers, or None if none was recorded.
+
+        Raises:
+            MismatchError: If there is no such tensor.
+        """
         record = self._match(key).stored.sharding
         try:
             return mesh.from_json(record) if record else None
         except ValueError as error:
-            path = entries.index_path(self._bundle.prefix)
+            path = entries.index_path(self._reader.prefix)
             message = f"{path} is damaged: the sharding of {key} does not parse: {error}"
             raise CorruptCheckpointError(message) from None
 
     def read(self, key: str, index: Any = ...) -> NDArray[Any]:
-        """Reads a tensor, or the part that a `Box` or a NumPy index of slices and integers picks.
+        """Reads a tensor, or a part of it.
 
         A part costs only the checksum blocks that it touches, in a checkpoint that Shardwright
         wrote. Stock TensorFlow keeps one checksum for a whole entry, so the first read checks it.
+
+        Args:
+            key: The tensor's key.
+            index: A `Box`, or a NumPy index of slices and integers.
+
+        Returns:
+            A new array.
+
+        Raises:
+            MismatchError: If there is no such tensor.
+            IndexError: If the index does not fit the tensor's shape.
+            CorruptCheckpointError: If the values are damaged.
         """
         match = self._match(key)
         box, within = _select(index, match.shape)
         target = NewArray(match, box)
-        fill_new(self._bundle, [target])
+        fill_new(self._reader, [target])
         part: NDArray[Any] = target.array[within]
         return part if part.size == box.size else part.copy()
 
@@ -89,24 +116,24 @@ class CheckpointReader:
         if key not in self._matches:
             near = self._matcher.closest_key(key)
             hint = f" Did you mean {near}?" if near else ""
-            message = f"{self._bundle.prefix} has no tensor {key}.{hint}"
+            message = f"{self._reader.prefix} has no tensor {key}.{hint}"
             raise MismatchError(message, Fault.MISSING)
         return self._matches[key]
 
 
-def stored_plan(bundle: Reader) -> Plan:
+def stored_plan(reader: Reader) -> Plan:
     """The pieces in each data file, by shard number, up to the last file that holds any."""
     by_shard: dict[int, list[tuple[int, int, Piece]]] = {}
-    for key, tensor in bundle.tensors.items():
+    for key, tensor in reader.tensors.items():
         for piece in tensor.pieces:
-            span = (piece.offset, piece.offset + piece.size, Piece(key, piece.box))
-            by_shard.setdefault(piece.shard, []).append(span)
+            entry = (piece.offset, piece.offset + piece.size, Piece(key, piece.box))
+            by_shard.setdefault(piece.shard, []).append(entry)
     shards = []
     for number in range(max(by_shard, default=0) + 1):
-        spans = sorted(by_shard.get(number, ()), key=operator.itemgetter(0, 1))
-        pieces, end = tuple(span[2] for span in spans), spans[-1][1] if spans else 0
-        shards.append(Shard("", pieces, end, bundle.is_reused(number)))
-    return Plan(printable(bundle.policy), tuple(shards))
+        ranges = sorted(by_shard.get(number, ()), key=operator.itemgetter(0, 1))
+        pieces, end = tuple(entry[2] for entry in ranges), ranges[-1][1] if ranges else 0
+        shards.append(Shard("", pieces, end, reader.is_reused(number)))
+    return Plan(printable(reader.policy), tuple(shards))
 
 
 def _select(index: Any, shape: tuple[int, ...]) -> tuple[Box, tuple[Any, ...]]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from checkpoint_io.api import frameworks
 from checkpoint_io.api.frameworks import arrays_for
 from checkpoint_io.arrays import Like, is_jax, is_tensorflow
-from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.manager.finding import open_path
 from checkpoint_io.options import AnyPolicy, CheckpointOptions, settings_of
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
@@ -84,7 +84,8 @@ def plan_restore(
         state: Restorable = frameworks.objects_of(target).State(target)
     else:
         state = TreeState(target, arrays_for)
-    return report_restore(state, open_bundle(prefix, settings_of(options)), options)
+    with open_path(prefix, settings_of(options)) as reader:
+        return report_restore(state, reader, options)
 
 
 class _Outline(Savable):

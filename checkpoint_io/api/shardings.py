@@ -18,18 +18,22 @@ def convert_sharding(
     rank: int | None = None,
     devices: Sequence[Hashable] | None = None,
 ) -> Any:
-    """Gives the same blocks to the same positions of a mesh, in another library's terms.
+    """Expresses a sharding in another library's terms.
 
     Args:
         sharding: The result of `Mesh.shard`, a DTensor `Layout`, a JAX `NamedSharding`, or an XLA
             annotation (`xla_sharding.Sharding` or `OpSharding`).
-        to: Which of those four to return.
+        to: The kind of sharding to return.
         rank: The tensor's rank, which DTensor and XLA need. By default, the length of the spec.
-        devices: The devices to use, picked by the number of each present one. By default a
-            library's own devices stay, and others are picked from those it has at hand.
+        devices: The devices of the result: the sharding's device number n becomes `devices[n]`.
+            By default, the target library's devices with those numbers.
+
+    Returns:
+        A sharding that gives the same blocks to the same positions of the mesh.
 
     Raises:
-        ValueError: If the other side cannot express the sharding.
+        TypeError: If `sharding` is none of the four kinds.
+        ValueError: If the target library cannot express the sharding.
     """
     if to not in _KINDS:
         raise ValueError(f"to must be one of {_KINDS}, but is {to!r}.")

@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.manager.finding import open_path
 from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.pairing.rules import RestoreRules
 from checkpoint_io.restore.job import restore
 from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress
 from checkpoint_io.storage import PathLike
 from checkpoint_io.tf.distribute import dtensors
@@ -60,7 +61,16 @@ def load_variables(
         progress=progress,
         storage_options=storage_options,
     )
-    reader = open_bundle(prefix, settings_of(options))
+    with open_path(prefix, settings_of(options)) as reader:
+        variables = _blank_variables(reader, rules, placement, trainable)
+        restore(GraphState(None, variables), reader, options)
+    return variables
+
+
+def _blank_variables(
+    reader: Reader, rules: RestoreRules | None, placement: Any, trainable: bool
+) -> dict[str, Any]:
+    """Makes the variables, after checking that the files are long enough to fill them."""
     matches = [
         match
         for match in Matcher(reader, rules).match_all()
@@ -76,8 +86,6 @@ def load_variables(
         for request in match.requests(box)
     )
     with tf.device(None):
-        variables = {
+        return {
             info.key: make(blank_on, trainable) for info, make in zip(infos, makers, strict=True)
         }
-    restore(GraphState(None, variables), reader, options)
-    return variables

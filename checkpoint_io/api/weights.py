@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 from typing import Literal
 
+from checkpoint_io import formats
 from checkpoint_io.api import frameworks
 from checkpoint_io.api.checkpoint import Checkpoint
 from checkpoint_io.api.manager import open_manager
 from checkpoint_io.bundle import entries
 from checkpoint_io.errors import CheckpointError, Fault
-from checkpoint_io.formats import keras_files
+from checkpoint_io.formats.keras_files import KerasReader
 from checkpoint_io.keras.private.layers import is_keras3_layer
 from checkpoint_io.keras.types import Layer
 from checkpoint_io.keras.weights import from_h5, keras2, keras2_h5
 from checkpoint_io.keras.weights.assigning import assign
-from checkpoint_io.manager.finding import find_checkpoint, open_bundle
+from checkpoint_io.manager.finding import expand, find_checkpoint, open_bundle
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.options import AnyOptions, CheckpointOptions, copy_options, settings_of
 from checkpoint_io.pairing.report import RestoreReport
@@ -59,7 +60,7 @@ def load_weights(
         raise ValueError(f"Build {model.name} first: call it on a batch, or give it an Input.")
     own, text = copy_options(options), os.fsdecode(path)
     with frameworks.objects_for(model).errors():
-        is_keras_file = keras_files.is_keras_file(text)
+        is_keras_file = _is_keras_file(text, own)
         is_file = is_keras_file or os.path.isfile(text)
         if not is_file and not locate(entries.index_path(text), own.storage_options).exists():
             return _load_from_run(model, text, which, own)
@@ -103,8 +104,16 @@ def _load_checkpoint(model: Layer, prefix: str, options: CheckpointOptions) -> L
     return _with_report(prefix, state.report())
 
 
+def _is_keras_file(path: str, options: CheckpointOptions) -> bool:
+    return formats.format_of(locate(expand(path), options.storage_options)) is KerasReader
+
+
+def _open_keras_file(path: str, options: CheckpointOptions) -> KerasReader:
+    return KerasReader(locate(expand(path), options.storage_options), settings_of(options))
+
+
 def _load_keras_file(model: Layer, path: str, options: CheckpointOptions) -> LoadedPath:
-    with keras_files.open_file(path, settings_of(options)) as reader:
+    with _open_keras_file(path, options) as reader:
         if reader.keras2_layers is not None:
             raise CheckpointError(
                 f"{reader.prefix} has Keras 2's own format. "
@@ -161,13 +170,13 @@ def import_keras2_weights(
         skip_mismatch=given.skip_mismatch,
     )
     with objects.errors():
-        if not keras_files.is_keras_file(text):
+        if not _is_keras_file(text, own):
             reader = open_bundle(path, settings_of(own))
             pairs = keras2.pair_checkpoint(model, reader, root)
             return assign(objects, model, reader, pairs, rules, own.in_place)
         if root is not None:
             raise ValueError(f"{text!r} holds one model, so it takes no root.")
-        with keras_files.open_file(text, settings_of(own)) as file:
+        with _open_keras_file(text, own) as file:
             if file.keras2_layers is None:
                 pairs = from_h5.pair_file(model, file, rules)
             else:

@@ -10,9 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET
+from sharding_policies.errors import PrintableError
 from sharding_policies.sizes import parse_size
 
-_PATH = "a prefix, one of its files, a manager's or SavedModel's folder, or a URL"
+_PATH = (
+    "a prefix, one of its files, a manager's or SavedModel's folder, or a file of safetensors, "
+    "NumPy or Keras; a path or a URL"
+)
 _OTHER_PATHS = {
     "DST": "where to write",
     "FOLDER": "a manager's folder, or its URL",
@@ -20,7 +24,7 @@ _OTHER_PATHS = {
 }
 
 
-class UsageError(Exception):
+class UsageError(PrintableError):
     """A mistake on the command line."""
 
 
@@ -143,7 +147,7 @@ def build_parser() -> argparse.ArgumentParser:
     for sub in (inspect, plan):
         sub.add_argument("--plot", metavar="FILE", help="draw the shards to a .png, .svg or .pdf")
 
-    verify = command("verify", "checking", "Check every checksum and slice cover.", "PATH")
+    verify = command("verify", "checking", "Read every tensor, and check any checksums.", "PATH")
     verify.add_argument("--finite", action="store_true", help="also find NaN and infinity")
     verify.add_argument("--all", action="store_true", help="each checkpoint in a run's folder")
     diff = command("diff", "checking", "Compare keys, shapes, dtypes and values.", "A", "B")

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
+from checkpoint_io import formats
 from checkpoint_io.cli import choices, output
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
-from checkpoint_io.manager.finding import find_checkpoint, refuse_pointer
+from checkpoint_io.formats.raw import refuse_pointer
+from checkpoint_io.manager.finding import find_checkpoint, open_path
 from checkpoint_io.manager.listing import runs_in
-from checkpoint_io.restore.reader import BundleReader
+from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.storage import Location
-from checkpoint_io.tools import converting, values
-from sharding_policies.errors import printable
+from checkpoint_io.tools import values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,17 +34,21 @@ class _Findings:
         return {
             "prefix": self.prefix,
             "ok": self.ok,
+            "format": self.report.format,
+            "checksums_checked": self.report.checksums_checked,
             "damage": [vars(item) for item in self.report.damage],
             "readable": self.report.readable,
             "not_finite": self.not_finite,
         }
 
     def show(self, finite: bool) -> None:
-        print(f"{printable(self.prefix)}\n{self.report}")
-        for key, odd in self.not_finite.items():
-            print(f"{output.short(key)} has {odd['nan']:,} NaN, {odd['infinite']:,} infinite.")
+        output.show(self.prefix, *str(self.report).split("\n"))
+        for key, counts in self.not_finite.items():
+            output.show(
+                f"{output.short(key)} has {counts['nan']:,} NaN, {counts['infinite']:,} infinite."
+            )
         if finite and self.ok:
-            print("All values are finite.")
+            output.show("All values are finite.")
 
 
 def run_verify(args: argparse.Namespace) -> bool:
@@ -66,12 +72,12 @@ def _verify_run(args: argparse.Namespace) -> bool:
         masks |= own
         for found in examined:
             # The callback's state may hold copies of masks, and best values that start infinite.
-            odd = {
+            not_finite = {
                 key: counts
                 for key, counts in found.not_finite.items()
                 if key not in own and (counts["nan"] or not key.startswith(TRAINING_STATE))
             }
-            findings.append(dataclasses.replace(found, not_finite=odd))
+            findings.append(dataclasses.replace(found, not_finite=not_finite))
     bad = next((found for found in findings if not found.ok), None)
     keys = [*(damage.key for damage in bad.report.damage), *bad.not_finite] if bad else []
     key = min(filter(None, keys), key=lambda k: k.startswith(TRAINING_STATE), default=None)
@@ -88,12 +94,14 @@ def _verify_run(args: argparse.Namespace) -> bool:
     for found in findings:
         found.show(args.finite and not masks)
     for mask in sorted(masks):
-        print(f"{output.short(mask)} is as infinite in each checkpoint, as a mask is.")
+        output.show(
+            f"{output.short(mask)} has the same infinities in each checkpoint, like a mask."
+        )
     if bad is None:
-        print(f"\nNothing is wrong with {output.count(len(findings), 'checkpoint')}.")
+        output.show("", f"Nothing is wrong with {output.count(len(findings), 'checkpoint')}.")
     else:
         where = output.short(key) if key else "its index"
-        print(f"\nThe first to go bad is {printable(bad.prefix)}, in {where}.")
+        output.show("", f"The first bad checkpoint is {bad.prefix}, in {where}.")
     return bad is None
 
 
@@ -111,31 +119,35 @@ def _masks(findings: list[_Findings]) -> set[str]:
 def _examine(place: Location, args: argparse.Namespace) -> _Findings:
     with output.progress_bar("Verifying") as progress:
         settings = choices.settings_from(args, progress)
-        report = verify_checkpoint(place, settings)
+        report = verify_checkpoint(lambda: formats.open_reader(place, settings))
         for file in {damage.file for damage in report.damage}:
             if (suspect := Location(place.storage, file)).exists():
                 refuse_pointer(suspect)
-        odd = {}
+        not_finite = {}
         if args.finite and report.readable:
-            reader = BundleReader(place, settings)
-            tensors = (reader.tensors[key] for key in report.readable)
-            floats = [t for t in tensors if "float" in t.dtype.name or "complex" in t.dtype.name]
-            meter = Meter(progress, sum(tensor.nbytes for tensor in floats))
-            found = {tensor.key: values.statistics(reader, tensor, meter) for tensor in floats}
-            odd = {
-                k: {"nan": s.nan, "infinite": s.infinite}
-                for k, s in found.items()
-                if s.nan or s.infinite
-            }
-    return _Findings(place.path, report, odd)
+            with formats.open_reader(place, settings) as reader:
+                not_finite = _count_not_finite(reader, report.readable)
+    return _Findings(place.path, report, not_finite)
+
+
+def _count_not_finite(reader: Reader, keys: Iterable[str]) -> dict[str, dict[str, int]]:
+    tensors = (reader.tensors[key] for key in keys)
+    floats = [t for t in tensors if "float" in t.dtype.name or "complex" in t.dtype.name]
+    meter = Meter(reader.settings.progress, sum(tensor.nbytes for tensor in floats))
+    counts = {}
+    for tensor in floats:
+        found = values.statistics(reader, tensor, meter)
+        if found.nan or found.infinite:
+            counts[tensor.key] = {"nan": found.nan, "infinite": found.infinite}
+    return counts
 
 
 def run_diff(args: argparse.Namespace) -> bool:
     """Lists the differences between two checkpoints, however each is sharded."""
     with (
         output.progress_bar("Comparing") as progress,
-        converting.open_any(args.a, choices.settings_from(args, progress)) as a,
-        converting.open_any(args.b, choices.settings_from(args)) as b,
+        open_path(args.a, choices.settings_from(args, progress)) as a,
+        open_path(args.b, choices.settings_from(args)) as b,
     ):
         differences = list(values.compare(a, b, args.atol, args.rtol))
     if args.json:
@@ -144,6 +156,8 @@ def run_diff(args: argparse.Namespace) -> bool:
         )
         return not differences
     for difference in differences:
-        print(f"{output.short(difference.name)}: {difference.detail}")
-    print(output.count(len(differences), "difference") + "." if differences else "No differences.")
+        output.show(f"{output.short(difference.name)}: {difference.detail}")
+    output.show(
+        output.count(len(differences), "difference") + "." if differences else "No differences."
+    )
     return not differences

@@ -22,7 +22,6 @@ from sharding_policies import (
     ShardingPolicy,
     TensorInfo,
 )
-from sharding_policies.errors import printable
 
 
 @contextlib.contextmanager
@@ -31,7 +30,7 @@ def as_usage_errors() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise UsageError(printable(error)) from None
+        raise UsageError(str(error)) from None
 
 
 def settings_from(args: argparse.Namespace, progress: Progress | None = None) -> Settings:
@@ -83,15 +82,15 @@ def _load_policy(name: str, texts: Sequence[str], keywords: dict[str, Any]) -> S
         else:
             positional.append(_literal(text))
     sys.path.append(os.getcwd())
-    with _blaming(name):
+    with _user_code(name):
         found = getattr(importlib.import_module(module), attribute)
         policy = found if isinstance(found, ShardingPolicy) else found(*positional, **keywords)
     if not isinstance(policy, ShardingPolicy):
-        raise UsageError(f"{printable(name)} is not a ShardingPolicy.")
+        raise UsageError(f"{name} is not a ShardingPolicy.")
     own_plan = policy.plan
 
     def plan(tensors: Sequence[TensorInfo]) -> Any:
-        with _blaming(name):
+        with _user_code(name):
             shards = own_plan(tensors)
             return list(shards) if isinstance(shards, Iterator) else shards
 
@@ -107,7 +106,7 @@ def _literal(text: str) -> Any:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _user_code(name: str) -> Iterator[None]:
     """Reports a failure in the user's own code in one line, with its place."""
     try:
         yield
@@ -115,6 +114,6 @@ def _blaming(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        theirs = frame.filename != __file__ and not frame.filename.startswith("<")
-        place = f" ({frame.filename}, line {frame.lineno})" if theirs else ""
-        raise UsageError(printable(f"{name}: {type(error).__name__}: {error}{place}")) from None
+        is_users = frame.filename != __file__ and not frame.filename.startswith("<")
+        place = f" ({frame.filename}, line {frame.lineno})" if is_users else ""
+        raise UsageError(f"{name}: {type(error).__name__}: {error}{place}") from None

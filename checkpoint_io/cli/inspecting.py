@@ -18,24 +18,24 @@ from checkpoint_io.api.opened import stored_plan
 from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
-from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.manager.finding import open_path
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Meter
-from checkpoint_io.tools import converting, resharding, values
-from checkpoint_io.tools.naming import name_of
-from sharding_policies.errors import listing, printable
+from checkpoint_io.tools import values
+from checkpoint_io.tools.copying import Copy, name_of
+from sharding_policies.errors import listing
 from sharding_policies.geometry import Box
 from sharding_policies.selectors import Selector
 from sharding_policies.sizes import format_size
 
-_MOST_SLICES = 8
+_MAX_SLICES = 8
 _CORNER = 6
 
 
 def run_inspect(args: argparse.Namespace) -> bool:
     """Shows totals, shards and tensors without reading their values, or one tensor's values."""
-    with converting.open_any(args.path, choices.settings_from(args)) as reader:
+    with open_path(args.path, choices.settings_from(args)) as reader:
         reader.attach_names()
         return _show_all(reader, args) if args.tensor is None else _show_tensor(reader, args)
 
@@ -51,9 +51,13 @@ def _show_all(reader: Reader, args: argparse.Namespace) -> bool:
         by_dtype[tensor.dtype.name] += tensor.nbytes
     total, elements = sum(by_dtype.values()), sum(t.info().box.size for t in everything)
     if args.plot:
-        sizes = [(p.shard, p.offset, p.size, t.key) for t in everything for p in t.pieces]
+        segments = [
+            plotting.Segment(p.shard, p.offset, p.size, t.key) for t in everything for p in t.pieces
+        ]
         names = {tensor.key: name_of(tensor) for tensor in everything}
-        plotting.draw(sizes, names, os.path.basename(reader.prefix), plan.policy, args.plot)
+        plotting.draw_shards(
+            segments, names, os.path.basename(reader.prefix), plan.policy, args.plot
+        )
     if args.json:
         shards = [
             {"file": reader.data_path(s["shard"]), **s, "pieces": len(s["pieces"])}
@@ -71,19 +75,22 @@ def _show_all(reader: Reader, args: argparse.Namespace) -> bool:
             }
         )
         return True
-    print(printable(reader.prefix))
+    output.show(reader.prefix)
     counts = (output.count(len(everything), "tensor"), output.count(elements, "element"))
-    print(f"{', '.join(counts)}, {format_size(total)} in {output.count(len(plan.shards), 'shard')}")
-    print("Dtypes:", ", ".join(f"{name} {format_size(n)}" for name, n in by_dtype.most_common()))
-    if reused := sum(shard.reused for shard in plan.shards):
-        print(f"Reused: {output.count(reused, 'shard')}; {format_size(plan.written_bytes)} written")
-    print(f"Policy: {plan.policy or 'not recorded'}\n")
-    output.print_shards(plan)
-    print(
-        ""
-        if tensors or not tests
-        else "\nNo key matches. A pattern matches whole parts of a key or a name; try *TEXT*."
+    output.show(
+        f"{', '.join(counts)}, {format_size(total)} in {output.count(len(plan.shards), 'shard')}"
     )
+    totals = (f"{name} {format_size(nbytes)}" for name, nbytes in by_dtype.most_common())
+    output.show(f"Dtypes: {', '.join(totals)}")
+    if reused := sum(shard.reused for shard in plan.shards):
+        output.show(
+            f"Reused: {output.count(reused, 'shard')}; {format_size(plan.written_bytes)} written"
+        )
+    output.show(f"Policy: {plan.policy or 'not recorded'}", "")
+    output.print_shards(plan)
+    output.show("")
+    if tests and not tensors:
+        output.show("No key matches. A pattern matches whole parts of a key or a name; try *TEXT*.")
     _print_tree(tensors, flat=args.sort == "size")
     return True
 
@@ -113,22 +120,24 @@ def _print_tree(tensors: Sequence[StoredTensor], flat: bool) -> None:
     kinds = [f"{tensor.dtype.name}{list(tensor.shape)}" for tensor in tensors]
     width = min(max(map(len, kinds), default=0), 40)
     for tensor, kind in zip(tensors, kinds, strict=True):
-        shown, key = printable(name_of(tensor)), output.short(tensor.key)
+        shown, key = output.short(name_of(tensor)), output.short(tensor.key)
         *path, name = [shown] if flat else shown.split("/")
         shared = len(list(itertools.takewhile(bool, map(str.__eq__, folders, path))))
         for depth, folder in enumerate(path[shared:], start=shared):
-            print(f"{'  ' * depth}{folder}/")
+            output.show(f"{'  ' * depth}{folder}/")
         folders, indent, pieces = path, "  " * len(path), tensor.pieces
         where = (
             f"shard {pieces[0].shard}" if len(pieces) == 1 else output.count(len(pieces), "slice")
         )
         where += "" if key == shown else f"  {key}"
-        print(f"{indent + name:<36} {kind:<{width}} {format_size(tensor.nbytes):>10}  {where}")
-        for piece in pieces[:_MOST_SLICES] if len(pieces) > 1 else ():
+        output.show(
+            f"{indent + name:<36} {kind:<{width}} {format_size(tensor.nbytes):>10}  {where}"
+        )
+        for piece in pieces[:_MAX_SLICES] if len(pieces) > 1 else ():
             box = f"{indent}  {piece.box}"
-            print(f"{box:<{37 + width}} {format_size(piece.size):>10}  shard {piece.shard}")
-        if len(pieces) > _MOST_SLICES:
-            print(f"{indent}  and {len(pieces) - _MOST_SLICES:,} more")
+            output.show(f"{box:<{37 + width}} {format_size(piece.size):>10}  shard {piece.shard}")
+        if len(pieces) > _MAX_SLICES:
+            output.show(f"{indent}  and {len(pieces) - _MAX_SLICES:,} more")
 
 
 def _show_tensor(reader: Reader, args: argparse.Namespace) -> bool:
@@ -140,10 +149,8 @@ def _show_tensor(reader: Reader, args: argparse.Namespace) -> bool:
                 values.statistics(reader, tensor, Meter(progress, tensor.nbytes))
             )
     # The first elements along each axis, and fewer along the outer ones of many.
-    most = [
-        _CORNER if axis >= len(tensor.shape) - 2 else 2 if axis == len(tensor.shape) - 3 else 1
-        for axis in range(len(tensor.shape))
-    ]
+    rank = len(tensor.shape)
+    most = ([1] * rank + [2, _CORNER, _CORNER])[3:]
     box = Box([0] * len(most), map(min, most, tensor.shape))
     corner = values.preview(reader, tensor, box)
     if args.json:
@@ -157,11 +164,10 @@ def _show_tensor(reader: Reader, args: argparse.Namespace) -> bool:
             f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}"
             for name, value in stats.items()
         )
-        print("\n" + ", ".join(shown))
-    print(
-        "\nValues:" if corner.shape == tensor.shape else f"\nThe first {list(corner.shape)} values:"
-    )
-    print(np.array2string(corner, precision=5, max_line_width=120))
+        output.show("", ", ".join(shown))
+    is_whole = corner.shape == tensor.shape
+    output.show("", "Values:" if is_whole else f"The first {list(corner.shape)} values:")
+    output.show(*np.array2string(corner, precision=5, max_line_width=120).split("\n"))
     return True
 
 
@@ -187,12 +193,13 @@ def _find(reader: Reader, name: str) -> StoredTensor:
 def run_plan(args: argparse.Namespace) -> bool:
     """Shows the files that `reshard` would write."""
     policy, rules = choices.policy_of(args), choices.rules_of(args)
-    reader = open_bundle(args.path, choices.settings_from(args))
-    layout, _ = resharding.plan_copy(reader, policy, rules, args.drop_optimizer, args.keep_slices)
-    plan, names = layout.to_plan(), {tensor.key: tensor.name for tensor in layout.tensors}
+    with open_path(args.path, choices.settings_from(args)) as reader:
+        copy = Copy(reader, rules, args.drop_optimizer, args.keep_slices)
+        plan = copy.plan(policy)
+    names = {tensor.key: tensor.name for tensor in copy.layout.tensors}
     if args.plot:
-        plotting.draw(
-            plotting.sizes_of(layout),
+        plotting.draw_shards(
+            plotting.segments_of(copy.layout),
             names,
             os.path.basename(reader.prefix),
             plan.policy,
@@ -207,7 +214,7 @@ def run_plan(args: argparse.Namespace) -> bool:
             }
         )
         return True
-    print(f"{printable(plan.policy)}: {output.extent(plan)}\n")
+    output.show(f"{plan.policy}: {output.extent(plan)}", "")
     output.print_shards(plan)
     pieces = collections.Counter(piece.key for shard in plan.shards for piece in shard.pieces)
     cut = [
@@ -215,5 +222,5 @@ def run_plan(args: argparse.Namespace) -> bool:
         for key, number in pieces.most_common()
         if number > 1
     ]
-    print(f"\nSliced: {listing(cut) or 'none'}. Nothing was written.")
+    output.show("", f"Sliced: {listing(cut) or 'none'}. Nothing was written.")
     return True

@@ -20,25 +20,25 @@ FINE, FOUND, BAD_USE, INTERRUPTED, PIPE_CLOSED = 0, 1, 2, 130, 141
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        print(f"warning: {record.getMessage()}", file=sys.stderr)  # The log has escaped it.
 
 
 class _Terminated(BaseException):
-    """Unwinds a command that was told to end. Its argument is the signal's number."""
+    """Unwinds a command that a signal has ended. Its argument is the signal's number."""
 
 
 @contextlib.contextmanager
-def _ending_tidily() -> Iterator[None]:
+def _cleaning_up_on_signals() -> Iterator[None]:
     """Makes `kill` and a closed terminal remove temporary files, as Ctrl-C does."""
     is_main = threading.current_thread() is threading.main_thread()
     endings = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
     taken = [each for each in endings if is_main and signal.getsignal(each) == signal.SIG_DFL]
-    has_come = False
+    is_ending = False
 
     def end(number: int, _: object) -> None:
-        nonlocal has_come
-        if not has_come:  # `timeout` sends two, and the second must not stop the clearing up.
-            has_come = True
+        nonlocal is_ending
+        if not is_ending:  # `timeout` sends two, and the second must not stop the clearing up.
+            is_ending = True
             raise _Terminated(number)
 
     try:
@@ -60,10 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         arguments = build_parser().parse_args(argv)
-        with _ending_tidily():
-            sound = arguments.run(arguments)
+        with _cleaning_up_on_signals():
+            succeeded = arguments.run(arguments)
         sys.stdout.flush()
-        return FINE if sound else FOUND
+        return FINE if succeeded else FOUND
     except (CheckpointError, PolicyError, UsageError) as error:
         print(f"error: {error}", file=sys.stderr)
         return FOUND if isinstance(error, CorruptCheckpointError) else BAD_USE

@@ -1,4 +1,4 @@
-"""Printing: JSON, the table of shards, and progress. Keys are never markup."""
+"""All that the commands print. Text is escaped here, so that no key can steer a terminal."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import contextlib
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
 
+from checkpoint_io.restore.object_graph import VALUE_SUFFIX
 from checkpoint_io.runtime.settings import Progress
 from sharding_policies import Plan
 from sharding_policies.errors import printable
@@ -16,7 +17,19 @@ from sharding_policies.geometry import Box
 from sharding_policies.sizes import format_size
 
 _BAR_WIDTH = 30
-_MOST_ROWS = 200
+_MAX_ROWS = 200
+
+
+def show(*lines: object, file: TextIO | None = None, flush: bool = False) -> None:
+    """Prints each argument as one line, with its control codes and line breaks escaped."""
+    print("\n".join(map(printable, lines)), file=file, flush=flush)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Prints one line for each row however narrow the terminal is, so that it can be searched."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def print_json(report: Any) -> None:
@@ -33,13 +46,15 @@ def _strict(value: Any) -> Any:
         return [_strict(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    is_odd = isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value))
-    return str(value) if is_odd else value
+    has_no_json_form = isinstance(value, complex) or (
+        isinstance(value, float) and not math.isfinite(value)
+    )
+    return str(value) if has_no_json_form else value
 
 
 def short(key: str) -> str:
     """A key for people: printable, and without the ending that every variable has."""
-    return printable(key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"))
+    return printable(key.removesuffix(VALUE_SUFFIX))
 
 
 def count(number: int, noun: str) -> str:
@@ -78,15 +93,17 @@ def print_shards(plan: Plan) -> None:
         table.columns[column].justify = "right"
     largest = max(plan.file_sizes, default=0) or 1
     block = "\N{FULL BLOCK}" if "utf" in (sys.stdout.encoding or "").lower() else "#"
-    for number, shard in enumerate(plan.shards[:_MOST_ROWS]):
-        bar = block * math.ceil(_BAR_WIDTH * shard.nbytes / largest) + " reused" * shard.reused
+    for number, shard in enumerate(plan.shards[:_MAX_ROWS]):
+        bar = block * math.ceil(_BAR_WIDTH * shard.nbytes / largest)
+        if shard.reused:
+            bar += " reused"
         table.add_row(str(number), format_size(shard.nbytes), bar, f"{len(shard.pieces):,}")
     console = Console(markup=False, highlight=False, emoji=False)
     with console.capture() as captured:  # Rich would exit by itself on a closed pipe.
         console.print(table)
     print(captured.get(), end="")
-    if len(plan.shards) > _MOST_ROWS:
-        print(f"and {len(plan.shards) - _MOST_ROWS:,} more; --json lists all")
+    if len(plan.shards) > _MAX_ROWS:
+        print(f"and {len(plan.shards) - _MAX_ROWS:,} more; --json lists all")
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import argparse
 
 from checkpoint_io.cli import choices, output
 from checkpoint_io.tools import converting, resharding
-from sharding_policies.errors import listing, printable
+from sharding_policies.errors import listing
 
 
 def run_reshard(args: argparse.Namespace) -> bool:
@@ -36,13 +36,13 @@ def run_reshard(args: argparse.Namespace) -> bool:
             }
         )
         return True
-    print(f"Wrote {output.extent(plan)} to {printable(args.dst)}\n")
+    output.show(f"Wrote {output.extent(plan)} to {args.dst}", "")
     output.print_shards(plan)
     return True
 
 
 def run_convert(args: argparse.Namespace) -> bool:
-    """Converts between formats, which the paths' endings tell."""
+    """Writes a checkpoint in the format that the destination's ending names."""
     policy, rules = choices.policy_of(args), choices.rules_of(args)
     with output.progress_bar("Converting") as progress:
         settings = choices.settings_from(args, progress)
@@ -59,5 +59,5 @@ def run_convert(args: argparse.Namespace) -> bool:
     if args.json:
         output.print_json({"tensors": tensors, "written": written})
     else:
-        print(f"Wrote {output.count(tensors, 'tensor')} to {printable(listing(written[::-1], 1))}")
+        output.show(f"Wrote {output.count(tensors, 'tensor')} to {listing(written[::-1], 1)}")
     return True

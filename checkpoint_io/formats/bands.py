@@ -20,10 +20,10 @@ from sharding_policies.geometry import Box
 def side_by_side(
     tensors: Sequence[tuple[Reader, Match]], most: int, meter: Meter | None
 ) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
-    """The same box of each numeric tensor, `most` elements at a time. `meter` counts the first.
+    """Yields each box of up to `most` elements with every tensor's values in it.
 
     A few rows lie in a checksum block of every column slice, so such tensors are fetched in bands
-    that fill the budget. The arrays are valid until the next step.
+    that fill the budget. The arrays are valid until the next step. `meter` counts the first tensor.
     """
     whole, budget = tensors[0][1].box, tensors[0][0].settings.budget.total
     for reader, match in tensors:

@@ -12,15 +12,14 @@ import numpy as np
 
 from checkpoint_io.bundle.entries import StoredTensor, to_text
 from checkpoint_io.errors import CheckpointError, Fault, FormatError
-from checkpoint_io.formats import foreign
-from checkpoint_io.formats.spans import Span
+from checkpoint_io.formats import raw
 from sharding_policies import dtypes, geometry
 from sharding_policies.dtypes import DType
 
 _STEP_BYTES = 4 << 20
-_MOST_DEPTH = 200
+_MAX_DEPTH = 200
 # Deflate shrinks nothing by much more. A dataset that claims more was never written.
-_MOST_EXPANSION = 1100
+_MAX_EXPANSION = 1100
 _BUILT_IN_FILTERS = (
     h5py.h5z.FILTER_DEFLATE,
     h5py.h5z.FILTER_SHUFFLE,
@@ -34,24 +33,24 @@ _DAMAGE = (OSError, LookupError, RuntimeError, ValueError, TypeError, OverflowEr
 
 @dataclasses.dataclass
 class Contents:
-    """A file's tensors, and for each group's path the texts that Keras noted on it."""
+    """A file's tensors, and the text attributes that Keras gave each group, by its path."""
 
     tensors: list[StoredTensor] = dataclasses.field(default_factory=list)
     groups: dict[str, dict[str, list[str]]] = dataclasses.field(default_factory=dict)
 
 
-def read_contents(span: Span, files: foreign.Files, budget: int) -> Contents:
-    """Datasets that are plain runs of bytes stay where they are. The others are unpacked."""
+def read_contents(source: raw.FileRange, files: raw.Files, budget: int) -> Contents:
+    """Lists a file. Datasets that are plain runs of bytes stay in place; others are unpacked."""
     contents = Contents()
     try:
-        with span.open() as stream, h5py.File(stream, "r") as file:
+        with source.open() as stream, h5py.File(stream, "r") as file:
             for path, member in _members(file, "", {file.id}):
                 if isinstance(member, h5py.Group):
                     contents.groups[path] = _texts(member)
                 else:
-                    contents.tensors.append(_tensor(path, member, span, files, budget))
-    except NotImplementedError as error:
-        raise CheckpointError(f"Cannot read {span.place.path}: {error}.") from None
+                    contents.tensors.append(_tensor(path, member, source, files, budget))
+    except NotImplementedError:  # It is a `RuntimeError`, but not damage.
+        raise
     except _DAMAGE as error:
         if isinstance(error, OSError) and error.errno:
             raise  # The storage failed, not the file.
@@ -61,8 +60,8 @@ def read_contents(span: Span, files: foreign.Files, budget: int) -> Contents:
 
 def _members(group: Any, path: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
     yield path, group
-    if path.count("/") > _MOST_DEPTH:
-        raise FormatError(f"its groups are nested more than {_MOST_DEPTH} deep")
+    if path.count("/") > _MAX_DEPTH:
+        raise FormatError(f"its groups are nested more than {_MAX_DEPTH} deep")
     for name in group.id:
         inner = f"{path}/{to_text(name)}" if path else to_text(name)
         if group.id.links.get_info(name).type != h5py.h5l.TYPE_HARD:
@@ -103,13 +102,15 @@ def _dtype(key: str, dataset: Any) -> DType:
     stored = dataset.dtype
     if stored.kind in "biufc" and stored.name in dtypes.BY_NAME:
         return dtypes.BY_NAME[stored.name]
-    noted = _attribute(dataset, "dtype") if "dtype" in dataset.attrs else []
-    if noted == ["bfloat16"] and stored == np.dtype("V2"):
+    declared = _attribute(dataset, "dtype") if "dtype" in dataset.attrs else []
+    if declared == ["bfloat16"] and stored == np.dtype("V2"):
         return dtypes.BY_NAME["bfloat16"]
     raise NotImplementedError(f"{key} has the dtype {stored}, and only numbers are read")
 
 
-def _tensor(key: str, dataset: Any, span: Span, files: foreign.Files, budget: int) -> StoredTensor:
+def _tensor(
+    key: str, dataset: Any, source: raw.FileRange, files: raw.Files, budget: int
+) -> StoredTensor:
     settings = dataset.id.get_create_plist()
     # These come first, since even the shape of a virtual dataset may open other files.
     if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
@@ -117,26 +118,26 @@ def _tensor(key: str, dataset: Any, span: Span, files: foreign.Files, budget: in
     for code, *_ in map(settings.get_filter, range(settings.get_nfilters())):
         if code not in _BUILT_IN_FILTERS:
             raise NotImplementedError(f"{key} needs the HDF5 filter {code}, which is not loaded")
-    dtype, held = _dtype(key, dataset), dataset.id.get_storage_size()
-    nbytes = foreign.raw_tensor(key, dtype, dataset.shape, 0, 0).nbytes
-    offset = dataset.id.get_offset() if held else None
-    if not nbytes or (offset is not None and held == nbytes and _is_plain(dataset)):
-        if (offset or 0) + nbytes > span.size:
+    dtype, stored_bytes = _dtype(key, dataset), dataset.id.get_storage_size()
+    nbytes = raw.raw_tensor(key, dtype, dataset.shape, 0, 0).nbytes
+    offset = dataset.id.get_offset() if stored_bytes else None
+    if not nbytes or (offset is not None and stored_bytes == nbytes and _is_plain(dataset)):
+        if (offset or 0) + nbytes > source.size:
             raise FormatError(f"it ends before {key} does")
-        place = files.number_of(span.place), span.start + (offset or 0)
-        return foreign.raw_tensor(key, dtype, dataset.shape, *place)
-    if not held or nbytes > min(held, span.size) * _MOST_EXPANSION + _STEP_BYTES:
-        raise FormatError(f"it stores {held:,} bytes for the {nbytes:,} of {key}")
+        place = files.add(source.place), source.start + (offset or 0)
+        return raw.raw_tensor(key, dtype, dataset.shape, *place)
+    if not stored_bytes or nbytes > min(stored_bytes, source.size) * _MAX_EXPANSION + _STEP_BYTES:
+        raise FormatError(f"it stores {stored_bytes:,} bytes for the {nbytes:,} of {key}")
     if math.prod(dataset.chunks or ()) * dtype.itemsize > max(budget // 2, 4 * _STEP_BYTES):
-        message = f"The chunks of {key} in {span.place.path} need a larger memory budget."
+        message = f"The chunks of {key} in {source.place.path} need a larger memory budget."
         raise CheckpointError(message, Fault.OTHER)
     with files.unpacking(nbytes) as (number, out):
         _unpack(dataset, dtype, out)
-    return foreign.raw_tensor(key, dtype, dataset.shape, number, 0)
+    return raw.raw_tensor(key, dtype, dataset.shape, number, 0)
 
 
 def _is_plain(dataset: Any) -> bool:
-    """Whether the stored elements have the very bits that NumPy uses here."""
+    """Whether the stored elements have exactly the bits that NumPy uses on this machine."""
     stored = dataset.dtype
     return stored.kind == "V" or bool(
         stored.isnative and dataset.id.get_type() == h5py.h5t.py_create(stored, logical=True)

@@ -15,47 +15,47 @@ from sharding_policies import log
 
 
 @dataclasses.dataclass
-class Notes:
-    """By a layer's path in the weights file: its name, and for a model, the `wiring_in` it."""
+class Config:
+    """Each layer's name, and each functional model's wiring, by its path in the weights file."""
 
     names: dict[str, str] = dataclasses.field(default_factory=dict)
     wirings: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
-def notes_in(text: bytes, paths: Collection[str], source: str) -> Notes:
-    """What a config says of the layers at those paths."""
+def parse_config(text: bytes, paths: Collection[str], source: str) -> Config:
+    """What a config says of the layers at `paths`. One that does not parse gives a warning."""
     listed: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
     for path in in_order(paths):
         folder, place = posixpath.split(path)
         listed[folder, bare(stem_of(place))].append(path)
-    notes = Notes()
+    found = Config()
 
-    def note(path: str, config: Mapping[str, Any]) -> None:
+    def visit(path: str, config: Mapping[str, Any]) -> None:
         if path not in paths:
             return
-        notes.names[path] = str(config.get("name") or "")
+        found.names[path] = str(config.get("name") or "")
         if "output_layers" in config:
-            notes.wirings[path] = wiring_in(config)
+            found.wirings[path] = wiring_in(config)
         kinds = collections.defaultdict(list)
-        for attribute, held in config.items():
-            if _is_object(held):
-                note(posixpath.join(path, attribute), held["config"])
-            elif attribute == "layers" and isinstance(held, list):
-                for layer in filter(_is_object, held):
+        for attribute, value in config.items():
+            if _is_object(value):
+                visit(posixpath.join(path, attribute), value["config"])
+            elif attribute == "layers" and isinstance(value, list):
+                for layer in filter(_is_object, value):
                     kinds[bare(layer["class_name"])].append(layer["config"])
         for kind, configs in kinds.items():
             places = listed[posixpath.join(path, "layers"), kind]
             if len(places) == len(configs):  # A shared layer is saved in only one of its places.
                 for place, inner in zip(places, configs, strict=True):
-                    note(place, inner)
+                    visit(place, inner)
 
     try:
-        note("", json.loads(text)["config"])
+        visit("", json.loads(text)["config"])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         message = f"The config of {source} cannot help to tell its layers apart: {error!r:.200}"
         log.warning("%s", message)
-        return Notes()
-    return notes
+        return Config()
+    return found
 
 
 def _is_object(part: Any) -> bool:

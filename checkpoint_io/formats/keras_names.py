@@ -1,4 +1,4 @@
-"""What the paths in Keras's files stand for. Keras 3 notes names for layers, not for weights."""
+"""What the paths in Keras's files stand for. Keras 3 records names for layers, not for weights."""
 
 from __future__ import annotations
 
@@ -81,12 +81,12 @@ def keras2_layers(groups: Groups, keys: Collection[str]) -> Keras2Layers | None:
 
 
 def optimizer_keys(layers: Mapping[str, str], tensors: Mapping[str, StoredTensor]) -> set[str]:
-    """An optimizer is called one, by its attribute or its name, and saves its step count first."""
+    """The keys below each object that is named like an optimizer and first saves a step count."""
     found = set()
     for path, name in layers.items():
         first, words = tensors.get(f"{path}/vars/0"), (path.rpartition("/")[2], name)
-        counts = first is not None and not first.shape and "int" in first.dtype.name
-        if counts and any(_OPTIMIZER.fullmatch(stem_of(word)) for word in words):
+        has_step_count = first is not None and not first.shape and "int" in first.dtype.name
+        if has_step_count and any(_OPTIMIZER.fullmatch(stem_of(word)) for word in words):
             found.add(path)
     return {
         key
@@ -98,7 +98,7 @@ def optimizer_keys(layers: Mapping[str, str], tensors: Mapping[str, StoredTensor
 def names_of(
     layers: Mapping[str, str], keras2: Keras2Layers | None, keys: Collection[str]
 ) -> dict[str, str]:
-    """The path of each weight. One whose layer is not a built-in one ends in its number."""
+    """The name of each weight, by key. In a custom layer, the name ends in a number."""
     if keras2 is not None:
         return {key: _keras2_name(layer, key) for layer, own in keras2 for key in own}
     slots: dict[str, dict[str, str]] = collections.defaultdict(dict)
@@ -127,7 +127,7 @@ def _keras2_name(layer: str, key: str) -> str:
 
 
 def _weight_names(path: str, name: str, count: int) -> dict[str, str]:
-    """A layer's class shows in its place in a list, or else in a default name."""
+    """A built-in layer's weight names by number. Its path or default name gives its class."""
     for hint in map(stem_of, (path.rpartition("/")[2], name)):
         orders = (o for kind, known in _WEIGHTS.items() if re.fullmatch(kind, hint) for o in known)
         for words in (order.split() for order in orders):

@@ -2,34 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import pathlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import IO, Any
+
+import msgspec
+import numpy as np
 
 from checkpoint_io.bundle.entries import StoredTensor
-from checkpoint_io.errors import (
-    CheckpointError,
-    CorruptCheckpointError,
-    Fault,
-    FormatError,
-    explained,
-)
-from checkpoint_io.formats import foreign, nibbles
-from checkpoint_io.manager.finding import refuse_pointer
+from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, FormatError
+from checkpoint_io.formats import exporting, raw
 from checkpoint_io.restore.reader import Reader
-from checkpoint_io.runtime.settings import Meter, Settings
+from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.storage import Location
-from checkpoint_io.tools import resharding
 from checkpoint_io.transfer.targets import Match
-from sharding_policies import MaxShardSizePolicy, dtypes
+from sharding_policies import MaxShardSizePolicy, ShardingPolicy, dtypes
 from sharding_policies.dtypes import DType
 from sharding_policies.tensors import pinned
 
 ENDING, INDEX_ENDING = ".safetensors", ".safetensors.index.json"
 _METADATA = "__metadata__"
+# A reader gives each 4-bit float a byte. The format packs two in a byte, the first in the low bits.
+_FLOAT4 = "float4_e2m1fn"
+_STEP_BYTES = 2 << 20
 _NAMES = {
     **{
         f"{kind}{bits}": f"{kind[0].upper()}{bits}"
@@ -44,97 +41,126 @@ _NAMES = {
     "float8_e5m2": "F8_E5M2",
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    nibbles.DTYPE: "F4",
+    _FLOAT4: "F4",
 }
 _DTYPES = {theirs: dtypes.BY_NAME[ours] for ours, theirs in _NAMES.items()}
 
 
-@contextlib.contextmanager
-def open_files(place: Location, settings: Settings, near: str | None) -> Iterator[Reader]:
-    """Opens a file, or the files that a JSON index lists. 4-bit values are unpacked in `near`."""
-    path, tensors = place.path, []
-    metadata: dict[str, str] = {}
-    with foreign.Files(place, near) as files:
-        try:
-            with explained("read", path):
-                refuse_pointer(place)
-                where = foreign.weight_map(place) if path.endswith(INDEX_ENDING) else None
-                folder, own = os.path.split(path)
-                names = {own} if where is None else set(map(foreign.file_name, where.values()))
-                for name in sorted(names):
-                    path = os.path.join(folder, name)
-                    found, noted = _contents(Location(place.storage, path), files)
-                    tensors += [t for t in found if where is None or where.get(t.key) == name]
-                    metadata = noted | metadata
-            path = place.path
-            if absent := (where or {}).keys() - {tensor.key for tensor in tensors}:
+class _Entry(msgspec.Struct):
+    """A tensor's entry in a file's header."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
+class SafetensorsReader(raw.RawReader):
+    """A safetensors file, or the files that a JSON index lists."""
+
+    format_name = "safetensors"
+    endings = (ENDING, INDEX_ENDING)
+
+    def _list_tensors(self) -> dict[str, StoredTensor]:
+        if not self.prefix.endswith(INDEX_ENDING):
+            tensors, metadata = _read_header(self.location, self._files)
+        else:
+            tensors, metadata = [], {}
+            file_of = raw.weight_map(self.location, str)
+            for name in sorted(set(file_of.values())):
+                shard = raw.shard_beside(self.location, name)
+                with raw.parsing(shard):
+                    listed, own_metadata = _read_header(shard, self._files)
+                tensors += [tensor for tensor in listed if file_of.get(tensor.key) == name]
+                metadata = own_metadata | metadata
+            if absent := file_of.keys() - {tensor.key for tensor in tensors}:
                 raise FormatError(f"{min(absent)} is not in the file that it names")
-        except (FormatError, EOFError) as error:
-            problem = "it is cut short" if isinstance(error, EOFError) else error
-            raise CorruptCheckpointError(f"{path} is damaged: {problem}.") from None
-        yield foreign.RawReader(place, settings, files.paths, tensors, json.dumps(metadata))
-
-
-def _texts(metadata: Any) -> dict[str, str]:
-    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-        raise FormatError("its metadata does not map text to text")
-    return metadata
+        self.metadata = json.dumps(metadata)
+        return {tensor.key: tensor for tensor in tensors}
 
 
 def _metadata_of(reader: Reader) -> dict[str, str]:
-    """What the source said of itself, if it ever was a safetensors file."""
+    """The metadata to write: the source's own, if it has any."""
     try:
-        return _texts(json.loads(reader.metadata or '{"format": "tf"}'))
+        return raw.checked(json.loads(reader.metadata or '{"format": "tf"}'), dict[str, str], "it")
     except (FormatError, ValueError, RecursionError):
         message = f"{reader.prefix} is damaged: its metadata does not parse."
         raise CorruptCheckpointError(message) from None
 
 
 def _stored_bytes(dtype: DType, elements: int) -> int:
-    return elements // 2 if dtype.name == nibbles.DTYPE else elements * dtype.itemsize
+    return elements // 2 if dtype.name == _FLOAT4 else elements * dtype.itemsize
 
 
 def _holds(match: Match) -> bool:
-    """Two 4-bit elements share a byte, and the format has no room for half of one."""
+    """Whether the format can hold a tensor. It has no room for half a byte of 4-bit elements."""
     name = match.dtype.name
-    return name in _NAMES and not (name == nibbles.DTYPE and match.box.size % 2)
+    return name in _NAMES and not (name == _FLOAT4 and match.box.size % 2)
 
 
-def _contents(place: Location, files: foreign.Files) -> tuple[list[StoredTensor], dict[str, str]]:
-    refuse_pointer(place)
+def _read_header(place: Location, files: raw.Files) -> tuple[list[StoredTensor], dict[str, str]]:
+    """The tensors of one file, and its metadata."""
+    raw.refuse_pointer(place)
+    number = files.add(place)
     size = int.from_bytes(place.storage.read(place.path, 0, 8), "little")
-    header, number = foreign.json_object(place, 8, size), files.number_of(place)
-    noted = header.pop(_METADATA, None)
-    try:
-        listed = sorted(
-            (*entry["data_offsets"], key, entry["dtype"], entry["shape"])
-            for key, entry in header.items()
-        )
-        tensors, end = [], 0
-        for start, stop, key, dtype, shape in listed:
-            if dtype not in _DTYPES:
-                raise CheckpointError(f"A checkpoint cannot hold {key} ({dtype}).", Fault.DTYPE)
-            tensor = foreign.raw_tensor(key, _DTYPES[dtype], shape, number, 8 + size + end)
-            match = Match.as_stored(tensor)
-            length = _stored_bytes(tensor.dtype, match.box.size)
-            if (start, stop) != (end, end + length) or not _holds(match):
-                raise FormatError(f"the offsets of {key} do not fit its shape or its neighbour")
-            tensors.append(nibbles.unpacked(tensor, place, files) if dtype == "F4" else tensor)
-            end += length
-    except (KeyError, TypeError, ValueError, RecursionError):
-        raise FormatError("its header has a malformed entry") from None
-    return tensors, _texts({} if noted is None else noted)
+    header = raw.checked(raw.read_json(place, 8, size), dict[str, Any], "its header")
+    metadata = header.pop(_METADATA, None)
+    listed = raw.checked(header, dict[str, _Entry], "its header")
+    tensors, end = [], 0
+    for key, entry in sorted(listed.items(), key=lambda item: (item[1].data_offsets, item[0])):
+        if entry.dtype not in _DTYPES:
+            raise CheckpointError(f"A checkpoint cannot hold {key} ({entry.dtype}).", Fault.DTYPE)
+        tensor = raw.raw_tensor(key, _DTYPES[entry.dtype], entry.shape, number, 8 + size + end)
+        match = Match.as_stored(tensor)
+        start, end = end, end + _stored_bytes(tensor.dtype, match.box.size)
+        if entry.data_offsets != (start, end) or not _holds(match):
+            raise FormatError(f"the offsets of {key} do not fit its shape or its neighbour")
+        is_packed = tensor.dtype.name == _FLOAT4
+        tensors.append(_unpack_float4(tensor, place, files) if is_packed else tensor)
+    if metadata is None:
+        return tensors, {}
+    return tensors, raw.checked(metadata, dict[str, str], "its metadata")
+
+
+def _unpack_float4(tensor: StoredTensor, place: Location, files: raw.Files) -> StoredTensor:
+    """Copies a tensor into a temporary file, with a byte for each element."""
+    start, length = tensor.pieces[0].offset, tensor.nbytes // 2
+    if start + length > place.storage.size(place.path):
+        raise EOFError(place.path)
+    with files.unpacking(tensor.nbytes) as (number, out):
+        for at in range(0, length, _STEP_BYTES):
+            data = place.storage.read(place.path, start + at, min(_STEP_BYTES, length - at))
+            pairs = np.frombuffer(data, np.uint8)
+            out.write(np.stack([pairs & 15, pairs >> 4], axis=1).tobytes())
+    return raw.raw_tensor(tensor.key, tensor.dtype, tensor.shape, number, 0)
+
+
+class _Float4Packer:
+    """Packs 4-bit elements into a file as they come, in runs of any length."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._left_over = file, b""
+
+    def write(self, elements: Any) -> None:
+        """Takes a byte for each element."""
+        codes = np.frombuffer(self._left_over + bytes(elements), np.uint8) & 15
+        even = codes.size - codes.size % 2
+        self._file.write((codes[:even:2] | codes[1:even:2] << 4).tobytes())
+        self._left_over = codes[even:].tobytes()
 
 
 def write_files(
     reader: Reader,
     matches: Sequence[Match],
     target: Location,
-    cap: int | None,
+    policy: ShardingPolicy | None,
     overwrite: bool,
 ) -> list[str]:
     """Writes one file, or with a cap on their tensor bytes, several and an index."""
-    foreign.refuse_unfit(matches, _holds, "safetensors")
+    if policy is not None and type(policy) is not MaxShardSizePolicy:
+        message = "safetensors files are sharded by --max-shard-size only."
+        raise CheckpointError(message, Fault.BAD_PATH)
+    cap = None if policy is None else policy.max_shard_size
+    exporting.refuse_unsupported(matches, _holds, "safetensors")
     if any(match.key == _METADATA or not match.key.isprintable() for match in matches):
         raise CheckpointError(f"safetensors cannot hold the key {_METADATA} or unprintable keys.")
     groups, files = [matches], [target.path]
@@ -149,21 +175,23 @@ def write_files(
         files = [f"{stem}-{n:05d}-of-{len(groups):05d}{ENDING}" for n in range(1, len(groups) + 1)]
         files.append(stem + INDEX_ENDING)
     for path in files:
-        resharding.refuse_existing(Location(target.storage, path), overwrite)
+        exporting.refuse_existing(Location(target.storage, path), overwrite)
     meter = Meter(reader.settings.progress, sum(match.stored.nbytes for match in matches))
-    with foreign.drafting(files) as drafts:
-        for group, draft in zip(groups, drafts, strict=False):
-            _write(reader, group, draft, meter)
+    with exporting.staged(files) as paths:
+        for group, path in zip(groups, paths, strict=False):
+            _write(reader, group, path, meter)
         if len(files) > len(groups):
             pairs = zip(groups, files, strict=False)
-            where = {match.key: os.path.basename(path) for group, path in pairs for match in group}
+            file_of = {
+                match.key: os.path.basename(path) for group, path in pairs for match in group
+            }
             index = {
                 "metadata": {
                     "total_size": sum(_stored_bytes(m.dtype, m.box.size) for m in matches)
                 },
-                "weight_map": where,
+                "weight_map": file_of,
             }
-            pathlib.Path(drafts[-1]).write_text(json.dumps(index, indent=2, sort_keys=True))
+            pathlib.Path(paths[-1]).write_text(json.dumps(index, indent=2, sort_keys=True))
     return files
 
 
@@ -181,12 +209,12 @@ def _write(reader: Reader, matches: Sequence[Match], path: str, meter: Meter) ->
         }
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
-    if len(encoded) > foreign.MAX_JSON_BYTES:
+    if len(encoded) > raw.MAX_JSON_BYTES:
         raise CheckpointError(
             "safetensors cannot list so many tensors in one file. Use --max-shard-size."
         )
     with open(path, "wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for match in ordered:
-            write = nibbles.Packer(file).write if match.dtype.name == nibbles.DTYPE else file.write
-            foreign.copy_out(reader, match, write, meter)
+            write = _Float4Packer(file).write if match.dtype.name == _FLOAT4 else file.write
+            exporting.copy_out(reader, match, write, meter)

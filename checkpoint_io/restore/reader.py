@@ -32,7 +32,6 @@ from sharding_policies.errors import listing, printable
 from sharding_policies.geometry import Box, BoxIndex
 from sharding_policies.tensors import Piece
 
-_REMEDY = "Restore an older checkpoint."
 _MISSING, _SHORT = "the file is missing", "it ends at byte"
 # The first words of the problems that affect a whole file, and so many tensors at once.
 FILE_PROBLEMS = (_MISSING, _SHORT, VANISHED)
@@ -59,7 +58,7 @@ class Damage:
         return f"{printable(self.file)} is damaged: {self.problem}{where}"
 
 
-class FileDamage(FormatError):
+class _FileDamage(FormatError):
     """Damage that keeps a whole file from being read. It is the cause of the user's error."""
 
     file = ""
@@ -69,10 +68,17 @@ def damaged_file(
     file: str, problem: object, advice: str = "", fault: Fault = Fault.DAMAGED
 ) -> NoReturn:
     """Raises the error for a file that cannot be read at all, in a form that `verify` reports."""
-    cause = FileDamage(str(problem))
+    cause = _FileDamage(str(problem))
     cause.file = file
     message = f"{file} is damaged: {problem}. {advice}".rstrip()
     raise CorruptCheckpointError(message, fault) from cause
+
+
+def file_damage_of(error: CorruptCheckpointError) -> Damage:
+    """The damage behind an error from `damaged_file`. Raises any other error again."""
+    if not isinstance(error.__cause__, _FileDamage):
+        raise error
+    return Damage(error.__cause__.file, "", geometry.whole(()), str(error.__cause__))
 
 
 OnDamage = Callable[[Damage, Fault], None]
@@ -104,6 +110,7 @@ class Reader(abc.ABC):
     optimizer_keys: Set[str] | None = None
     metadata = policy = record = ""
     tensors: Mapping[str, StoredTensor]
+    _remedy = "Restore an older checkpoint."
 
     def __init__(self, location: Location, settings: Settings) -> None:
         self.location = location
@@ -318,7 +325,7 @@ class Reader(abc.ABC):
                 fault,
             )
         self.record_damage()
-        raise CorruptCheckpointError(f"{damage}. {_REMEDY}", fault)
+        raise CorruptCheckpointError(f"{damage}. {self._remedy}", fault)
 
 
 class BundleReader(Reader):
@@ -356,7 +363,7 @@ class BundleReader(Reader):
         except index_reader.UnsupportedError as error:
             raise CheckpointError(f"Cannot read {path}: {error}.") from None
         except (FormatError, EOFError) as error:
-            damaged_file(path, error, _REMEDY)
+            damaged_file(path, error, self._remedy)
 
     def _not_found(self) -> str:
         match = entries.DATA_FILE.fullmatch(self.prefix)

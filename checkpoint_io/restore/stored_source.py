@@ -20,7 +20,7 @@ from sharding_policies.tensors import TensorInfo, string_info, with_details
 
 
 class StoredSource(Source):
-    """Reads a matched tensor, or one box of it, as it is asked for."""
+    """A source that reads a stored tensor, or one box of it, on demand."""
 
     def __init__(self, reader: Reader, match: Match, box: Box | None = None) -> None:
         self.reader = reader
@@ -29,7 +29,7 @@ class StoredSource(Source):
         self._gathered: dict[Box, NDArray[Any]] = {}
         box = box or match.box
         pieces = [piece for piece, _ in reader.pieces_under(match.stored, box)]
-        # The checksum of its entry, if it is exactly one.
+        # The stored checksum, if the box is exactly one stored piece.
         self.crc = pieces[0].crc if len(pieces) == 1 and pieces[0].box == box else None
         self._unchecked = [p for p in pieces if p.has_crc and not p.block_crcs and p.size > 1 << 20]
         reader.check(match.requests(box))
@@ -62,7 +62,7 @@ class StoredSource(Source):
         return are_small or self.reader.crosses(self._match.stored, boxes)
 
     def expect(self, box: Box, memory: Bytes) -> list[Request]:
-        """The reads, for the caller to do, after which `read` finds a box in `memory`."""
+        """Returns requests that fetch a box into `memory`. `read` then takes it from there."""
         self._gathered[box] = memory.view(self._match.dtype.numpy).reshape(box.shape)
         return self._match.requests(box, self._gathered[box])
 
@@ -80,7 +80,7 @@ class StoredSource(Source):
         self.reader.read_excerpt(self._match.stored.key, box, offset, out)
 
     def release(self) -> None:
-        """There is nothing in memory to let go of."""
+        """There is nothing to free."""
 
     def _check_once(self) -> None:
         """Checks each large piece that has one checksum, so that not every thread does."""

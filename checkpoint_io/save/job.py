@@ -47,7 +47,7 @@ def prepare(state: Savable, prefix: str, options: CheckpointOptions, team: Team)
         capture = state.capture(CaptureContext(options, settings, team, location, cleanup))
         job = SaveJob(
             location,
-            _layout_of(capture, options),
+            _layout_of(state, capture, options),
             capture.sources,
             dataclasses.replace(settings, budget=capture.budget or settings.budget),
             team,
@@ -70,7 +70,7 @@ def plan_save(state: Savable, options: CheckpointOptions) -> Plan:
         background.wait()  # It may be writing the base.
     with contextlib.ExitStack() as cleanup:
         capture = state.capture(CaptureContext(options, settings, Team.alone(), None, cleanup))
-        layout = _layout_of(capture, options)
+        layout = _layout_of(state, capture, options)
         if base is None:
             return layout.to_plan()
         return preview(layout, capture.sources, base, settings, capture.remote)
@@ -85,8 +85,10 @@ def run_write_callbacks(options: CheckpointOptions, prefix: str) -> None:
             callback()
 
 
-def _layout_of(capture: Capture, options: CheckpointOptions) -> Layout:
-    return capture.layout or lay_out(options.policy, [source.info for source in capture.sources])
+def _layout_of(state: Savable, capture: Capture, options: CheckpointOptions) -> Layout:
+    layout = capture.layout or lay_out(options.policy, [source.info for source in capture.sources])
+    state.planned(layout)
+    return layout
 
 
 def _base_of(options: CheckpointOptions) -> Location | None:

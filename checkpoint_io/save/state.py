@@ -80,6 +80,9 @@ class Savable(abc.ABC):
     def capture(self, context: CaptureContext) -> Capture:
         """Does all that touches live objects or runs a collective op, on the caller's thread."""
 
+    def planned(self, layout: Layout) -> None:  # noqa: B027
+        """Receives the checked layout of the captured sources, before anything is written."""
+
 
 class NamedArrays(Savable):
     """Arrays of any framework by key. Trees and Keras's objects on JAX are saved as these.

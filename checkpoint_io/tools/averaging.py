@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.formats import graph_edits
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
-from checkpoint_io.manager.finding import expand, open_bundle
+from checkpoint_io.manager.finding import expand, open_path
 from checkpoint_io.manager.listing import runs_in
 from checkpoint_io.manager.mirror.history import is_after
 from checkpoint_io.manager.records import Record
@@ -25,17 +25,22 @@ from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
 from checkpoint_io.storage import PathLike, locate
-from checkpoint_io.tools.resharding import check_destination, select, write_copy
+from checkpoint_io.tools import counterparts
+from checkpoint_io.tools.copying import (
+    StoredState,
+    check_destination,
+    name_of,
+    scratch_for,
+    select,
+    stock_needs_slices,
+)
 from checkpoint_io.transfer.sources import Source, array_source
 from checkpoint_io.transfer.targets import Match
-from sharding_policies import ShardByTaskPolicy, ShardingPolicy, geometry, log
-from sharding_policies.base import require_policy
+from sharding_policies import ShardingPolicy, geometry, log
 from sharding_policies.errors import listing
 from sharding_policies.geometry import Box
-from sharding_policies.validation import lay_out
 
-# So many sums at once, of so many elements each, stay within what the memory bound allows
-# beyond the budget.
+# The sums in progress, and the elements of each, fit the memory that is allowed beyond the budget.
 _SUMS_AT_ONCE, _ELEMENTS = 3, 1 << 19
 
 
@@ -53,34 +58,44 @@ def average(
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
-    """Writes the mean of checkpoints, and returns their prefixes with the newest last.
+    """Writes the mean of checkpoints, in TensorFlow's format.
 
     Floating-point tensors are summed in float64. All others come from the newest checkpoint.
 
     Args:
-        prefixes: The checkpoints, or with `last` or `best`, a manager's folder.
+        prefixes: The checkpoints, in any format, or with `last` or `best`, a manager's folder.
         destination: The new prefix.
         policy: The policy for the new files.
         last: Take this many of the run's latest checkpoints.
         best: Take this many of its best, by the metric that its manager recorded.
         drop_optimizer: Leave out what the object graph reaches only through an optimizer.
         overwrite: Whether the destination may exist.
+
+    The other settings are those of `CheckpointOptions`.
+
+    Relimit:
+        The prefixes or files that were averaged, with the newest last. Files of other formats
+        stay in the order given.
+
+    Raises:
+        MismatchError: If the checkpoints differ in their floating-point tensors.
+        CheckpointError: If a checkpoint cannot be read, the run has too few, or the destination
+            exists or cannot be written.
     """
     settings = Settings.of(memory_budget, durable, None, progress, storage_options)
-    policy = ShardByTaskPolicy() if policy is None else require_policy(policy, "policy")
     paths = [prefixes] if isinstance(prefixes, str | bytes | os.PathLike) else list(prefixes)
-    readers: list[Reader]
-    if last is not None or best is not None:
-        readers = [open_bundle(p, settings) for p in _chosen(paths, last, best, storage_options)]
+    is_from_run = last is not None or best is not None
+    if is_from_run:
+        paths = [*_chosen(paths, last, best, storage_options)]
     elif len(paths) < 2:
         raise ValueError("Give two or more checkpoints, or a run's folder with last or best.")
-    else:
-        readers = _oldest_first([open_bundle(path, settings) for path in paths])
     target = locate(expand(destination), storage_options)
-    check_destination(target, overwrite)
-    sources = _sources(readers, drop_optimizer)
-    layout = lay_out(policy, [source.info for source in sources])
-    write_copy(readers[-1], target, layout, sources, with_record=False)
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(open_path(p, settings, scratch_for(target))) for p in paths]
+        if not is_from_run:
+            readers = _oldest_first(readers)
+        check_destination(target, overwrite)
+        _Average(readers, drop_optimizer).save_to(target, policy)
     return [reader.prefix for reader in readers]
 
 
@@ -102,13 +117,13 @@ def _chosen(
         chosen = usable[-count:]
         first = chosen[0].record if len(chosen) == count else None
         mirrored = run.mirror_only.records
-        if away := [r for r in mirrored if r.finite and not (first and is_after(first, r))]:
-            raise run.mirror_only.error_for(away[-count:])
+        if in_mirror := [r for r in mirrored if r.finite and not (first and is_after(first, r))]:
+            raise run.mirror_only.error_for(in_mirror[-count:])
     else:
         usable, kind = [each for each in run.checkpoints if each.rank is not None], "scored"
         chosen = [each for each in usable if (each.rank or 0) < count]
-        if away := run.best_in_mirror(count):
-            raise run.mirror_only.error_for(away)
+        if in_mirror := run.best_in_mirror(count):
+            raise run.mirror_only.error_for(in_mirror)
         if run.keeps_best is not None and run.keeps_best < count <= len(usable):
             log.warning(
                 "The run keeps %d of its best, so these are only the best that are left: %s.",
@@ -121,8 +136,8 @@ def _chosen(
             f"{len(usable)} that are {kind}.",
             Fault.MISSING,
         )
-    if ruined := [each.record.name for each in run.checkpoints if not each.record.finite]:
-        log.warning("Leaving out %s: training had blown up.", listing(ruined))
+    if diverged := [each.record.name for each in run.checkpoints if not each.record.finite]:
+        log.warning("Leaving out %s: training had diverged.", listing(diverged))
     return [each.place.path for each in chosen]
 
 
@@ -131,19 +146,19 @@ def _with_score(record: Record, ranking: Retention) -> str:
 
 
 def _oldest_first(readers: list[Reader]) -> list[Reader]:
-    """By their managers' records, or else by the numbers in their names, or else as given."""
+    """Sorts by the managers' records, or else by the numbers in the names, or else not at all."""
     records = {r: Record.from_json(r.record) for r in readers if r.record}
     known = {reader: record for reader, record in records.items() if record}
     for reader in (reader for reader, record in known.items() if not record.finite):
-        log.warning("Training had blown up by %s.", reader.prefix)
-    is_one_run = len({re.sub(r"\d+$", "", reader.prefix) for reader in readers}) == 1
+        log.warning("Training had diverged by %s.", reader.prefix)
+    is_one_run = len({reader.series for reader in readers}) == 1
     if len(known) == len(readers):
         return sorted(readers, key=lambda r: (known[r].order * is_one_run, known[r].time))
     return sorted(readers, key=lambda r: (len(r.prefix), r.prefix)) if is_one_run else readers
 
 
 def _tensors(reader: Reader, drop_optimizer: bool) -> dict[str, Match]:
-    """By a key that, unlike a Keras 3 weight's own, does not depend on what is frozen."""
+    """The tensors by their plain keys, which do not depend on which Keras 3 weights are frozen."""
     reader.attach_names()
     return {
         match.stored.label.plain_key or match.key: match
@@ -152,35 +167,43 @@ def _tensors(reader: Reader, drop_optimizer: bool) -> dict[str, Match]:
     }
 
 
-def _sources(readers: Sequence[Reader], drop_optimizer: bool) -> list[Source]:
-    newest, turns = readers[-1], threading.Semaphore(_SUMS_AT_ONCE)
-    tensors = [_tensors(reader, drop_optimizer) for reader in readers]
-    for reader, own in zip(readers, tensors, strict=True):
-        _require_alike(reader, own, newest, tensors[-1])
-    sources: list[Source] = []
-    for key, match in tensors[-1].items():
-        # Stock TensorFlow restores a partitioned variable of such a dtype only from its own slices.
-        keeps_slices = len(match.stored.pieces) > 1 and not match.dtype.stock_reassembles
-        parts = StoredSource.of_pieces(newest, match) if keeps_slices else []
-        for part in parts or [StoredSource(newest, match)]:
-            if _is_averaged(match):
-                pairs = zip(readers[:-1], tensors, strict=False)
-                older = [StoredSource(reader, own[key], part.info.box) for reader, own in pairs]
-                sources.append(_Mean([*older, part], match.dtype.numpy, turns))
-            else:
-                sources.append(part)
-    if (graph := read_graph(newest)) is not None:
-        if drop_optimizer:
-            graph_edits.follow_keys(graph, {match.key: match.key for match in tensors[-1].values()})
-        sources.append(array_source(OBJECT_GRAPH_KEY, graph.SerializeToString(), snapshot=False))
-    return sources
+class _Average(StoredState):
+    """The mean of several checkpoints. What is not averaged comes from the last."""
+
+    def __init__(self, readers: Sequence[Reader], drop_optimizer: bool) -> None:
+        super().__init__(readers[-1])
+        self._older, self._drop_optimizer = readers[:-1], drop_optimizer
+
+    def sources(self) -> Sequence[Source]:
+        newest, limit = self.reader, threading.Semaphore(_SUMS_AT_ONCE)
+        older = [(reader, _tensors(reader, self._drop_optimizer)) for reader in self._older]
+        tensors = _tensors(newest, self._drop_optimizer)
+        for reader, own in older:
+            _require_same_tensors(reader, own, newest, tensors)
+            if reader.has_positional_keys and newest.has_positional_keys:
+                _require_same_positions(reader, newest, tensors)
+        sources: list[Source] = []
+        for key, match in tensors.items():
+            parts = StoredSource.of_pieces(newest, match) if stock_needs_slices(match) else []
+            for part in parts or [StoredSource(newest, match)]:
+                if _is_averaged(match):
+                    terms = [StoredSource(reader, own[key], part.info.box) for reader, own in older]
+                    sources.append(_Mean([*terms, part], match.dtype.numpy, limit))
+                else:
+                    sources.append(part)
+        if (graph := read_graph(newest)) is not None:
+            if self._drop_optimizer:
+                graph_edits.follow_keys(graph, {match.key: match.key for match in tensors.values()})
+            encoded = graph.SerializeToString()
+            sources.append(array_source(OBJECT_GRAPH_KEY, encoded, snapshot=False))
+        return sources
 
 
 def _is_averaged(match: Match) -> bool:
     return "float" in match.dtype.name or "complex" in match.dtype.name
 
 
-def _require_alike(
+def _require_same_tensors(
     a: Reader, in_a: Mapping[str, Match], b: Reader, in_b: Mapping[str, Match]
 ) -> None:
     first, second = (
@@ -195,18 +218,28 @@ def _require_alike(
         )
 
 
+def _require_same_positions(a: Reader, b: Reader, keys: Iterable[str]) -> None:
+    """Refuses files in which one key, being only a position, stands for different layers."""
+    pairs = counterparts.find(a, b)
+    if moved := [name_of(a.tensors[key]) for key in keys if pairs.get(key, key) != key]:
+        raise MismatchError(
+            f"{a.prefix} and {b.prefix} cannot be averaged: their layers are in different orders "
+            f"({listing(moved)}). Convert each with --names, and average the results."
+        )
+
+
 class _Mean(Source):
     """The mean of one box of several stored tensors."""
 
-    def __init__(self, terms: Sequence[Source], dtype: Any, turns: threading.Semaphore) -> None:
+    def __init__(self, terms: Sequence[Source], dtype: Any, limit: threading.Semaphore) -> None:
         self.info, self.dashed = terms[-1].info, terms[-1].dashed
-        self._terms, self._dtype, self._turns = terms, dtype, turns
+        self._terms, self._dtype, self._limit = terms, dtype, limit
 
     def read(self, box: Box) -> NDArray[Any]:
         mean = np.empty(box.shape, self._dtype)
         wide = np.complex128 if mean.dtype.kind == "c" else np.float64
         for part in geometry.runs(box, 0, box.size, _ELEMENTS):
-            with self._turns, np.errstate(invalid="ignore"):
+            with self._limit, np.errstate(invalid="ignore"):
                 total = self._terms[0].read(part).astype(wide)
                 for term in self._terms[1:]:
                     np.add(total, term.read(part), out=total, dtype=wide, casting="unsafe")
@@ -215,4 +248,4 @@ class _Mean(Source):
         return mean
 
     def release(self) -> None:
-        """There is nothing in memory to let go of."""
+        """There is nothing to free."""

@@ -1,4 +1,4 @@
-"""Finds each tensor's counterpart in another checkpoint, where a key is only a place in a list."""
+"""Finds each tensor's counterpart in another checkpoint, even where keys are only positions."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from collections.abc import Callable, Hashable, Mapping
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.formats import keras_names
-from checkpoint_io.formats.keras_files import KerasReader
-from checkpoint_io.formats.keras_graph import is_optimizer, key_of, nodes_in_list
 from checkpoint_io.pairing import name_pairs
+from checkpoint_io.restore.object_graph import VALUE_SUFFIX
 from checkpoint_io.restore.reader import Reader
-from checkpoint_io.restore.stored_graph import read_graph
-from checkpoint_io.tools.naming import VALUE_SUFFIX, name_of
+from checkpoint_io.tools.copying import name_of
 
 _POSITIONAL = re.compile(r"(^|/)(layer(_with_weights)?-)?[0-9]+(/|$)")
 Tensors = dict[str, StoredTensor]
@@ -29,7 +27,7 @@ def find(a: Reader, b: Reader) -> dict[str, str]:
     search.by(lambda tensor: None if _POSITIONAL.search(_path(tensor)) else _path(tensor))
     search.by_name(any_key=not all(OBJECT_GRAPH_KEY in reader.tensors for reader in (a, b)))
     search.by(lambda tensor: None if _is_slot(tensor) else _path(tensor))
-    if isinstance(a, KerasReader) or isinstance(b, KerasReader):
+    if a.has_positional_keys or b.has_positional_keys:
         search.by_layer(*search.names)
         search.by_layer(_attributes(a), _attributes(b))
         search.take(name_pairs.pair_equal(_optimizer_places(a), _optimizer_places(b)))
@@ -43,7 +41,7 @@ def _path(tensor: StoredTensor) -> str:
 
 
 def _is_slot(tensor: StoredTensor) -> bool:
-    """Whether it is optimizer state that is named after a weight."""
+    """Whether a tensor is optimizer state that is named after a weight."""
     name = tensor.label.name
     return name.startswith("optimizer/") and name.count("/") > 1 and name != tensor.key
 
@@ -79,7 +77,7 @@ class _Search:
         self.take(name_pairs.pair_equal(*marks))
 
     def by_name(self, any_key: bool) -> None:
-        """Keys that are both spelled out by their user, and differ, are not the same tensor's."""
+        """Pairs by name. Unless `any_key`, two different keys that the user chose never pair."""
         pairs = name_pairs.pair_equal(
             {key: self._a_names[key] for key in self._a},
             {key: self._b_names[key] for key in self._b},
@@ -93,11 +91,12 @@ class _Search:
         )
 
     def by_layer(self, a_names: Mapping[str, str], b_names: Mapping[str, str]) -> None:
-        """A Keras file may lack a layer's outer scopes, and the names of the weights in it."""
+        """Pairs layers by their last scopes, since a Keras file may lack the outer ones."""
         first, second = _layers(self._a, a_names), _layers(self._b, b_names)
         paths = ({path: path for path in side} for side in (first, second))
         for path, other in name_pairs.pair_by_ending(*paths).items():
             sides = first[path], second[other]
+            # Within a layer: by name, then by number, and by shape if the file has only numbers.
             for words in (*sides,), map(_numbered, sides):
                 self.take(name_pairs.pair_equal(*words))
             if any(word.isdecimal() for side in sides for word in side.values()):
@@ -108,7 +107,7 @@ class _Search:
                 self.take(name_pairs.pair_equal(*shapes))
 
     def slots(self) -> None:
-        """Slots follow their weights, also those that have other names on the two sides."""
+        """Pairs the slots of paired weights, even if the weights' names differ."""
         a, b = self._all
         weights = {name_of(a[key]): name_of(b[other]) for key, other in self.pairs.items()}
         names = {}
@@ -142,7 +141,7 @@ def _layers(tensors: Tensors, names: Mapping[str, str]) -> dict[str, dict[str, s
 
 
 def _numbered(words: Mapping[str, str]) -> Mapping[str, str]:
-    """The numbers that Keras saves these weights under, if they are a built-in layer's."""
+    """Replaces the names of a built-in layer's weights by the numbers that Keras saves."""
     for order in keras_names.WEIGHT_ORDERS:
         if sorted(order) == sorted(words.values()):
             return {key: str(order.index(word)) for key, word in words.items()}
@@ -151,14 +150,5 @@ def _numbered(words: Mapping[str, str]) -> Mapping[str, str]:
 
 def _optimizer_places(reader: Reader) -> dict[str, tuple[int, int]]:
     """Each variable's place in its optimizer's list, and the length of that list."""
-    lists: dict[object, dict[int, str]] = collections.defaultdict(dict)
-    if isinstance(reader, KerasReader):
-        for key in reader.optimizer_keys:
-            path, slot = keras_names.owner_of(key)
-            if re.fullmatch(r"[0-9]{1,9}", slot):
-                lists[path][int(slot)] = key
-    elif (graph := read_graph(reader)) is not None:
-        for number, node in enumerate(graph.nodes):
-            members = nodes_in_list(graph, number, "_variables") if is_optimizer(node) else {}
-            lists[number] = {place: key_of(graph, member) for place, member in members.items()}
-    return {key: (place, len(keys)) for keys in lists.values() for place, key in keys.items()}
+    lists = reader.optimizer_variables()
+    return {key: (place, len(keys)) for keys in lists for place, key in keys.items()}

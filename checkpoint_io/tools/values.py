@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,30 +14,65 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.formats import bands
+from checkpoint_io.restore.filling import stream
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import Meter
-from checkpoint_io.tools import comparable, counterparts
+from checkpoint_io.tools import counterparts
 from checkpoint_io.transfer.sources import objects
 from checkpoint_io.transfer.targets import Match
+from sharding_policies import geometry
 from sharding_policies.geometry import Box
 
 # Arithmetic widens each element and makes several temporaries of it.
 _WORK_BYTES = 128
 _SHOWN_BYTES = 80
-_MOST_ELEMENTS = 1 << 20
+_MAX_ELEMENTS = 1 << 20
+_LONG_BYTES = 1 << 20
 
 
 def _stream(
     tensors: Sequence[tuple[Reader, StoredTensor]], meter: Meter | None
 ) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
-    """The same box of each tensor, in row-major order."""
+    """Yields boxes in row-major order, each with every tensor's values in it."""
     matched = [(reader, Match.as_stored(tensor)) for reader, tensor in tensors]
     reader, match = matched[0]
-    elements = min(max(reader.settings.budget.total // _WORK_BYTES, 1 << 16), _MOST_ELEMENTS)
+    elements = min(max(reader.settings.budget.total // _WORK_BYTES, 1 << 16), _MAX_ELEMENTS)
     if match.dtype.itemsize:
         return bands.side_by_side(matched, elements, meter)
-    return comparable.side_by_side(matched, elements * 8, meter)
+    return _stream_objects(matched, elements * 8, meter)
+
+
+def _stream_objects(
+    tensors: Sequence[tuple[Reader, Match]], limit: int, meter: Meter | None
+) -> Iterator[tuple[Box, list[NDArray[Any]]]]:
+    """`_stream` for strings and variants. A long string comes as its digest."""
+    sources = [StoredSource(reader, match) for reader, match in tensors]
+    (reader, match), *others = tensors
+    whole, first, long = match.box, 0, []
+    if match.dtype.name == "string":
+        long = np.flatnonzero(np.any([s.lengths > _LONG_BYTES for s in sources], axis=0)).tolist()
+    for position in [*long, whole.size]:
+        for region in geometry.runs(whole, first, position):
+            for box, values in stream(reader, match, region, limit, meter):
+                arrays = [values]
+                for other, other_match in others:
+                    arrays.append(np.empty(box.shape, object))
+                    other.read(other_match.requests(box, arrays[-1]))
+                yield box, arrays
+        if position < whole.size:
+            box, _ = geometry.run_at(whole, position, 1)
+            yield box, [objects([_digest(source, box)], box.shape) for source in sources]
+        first = position + 1
+
+
+def _digest(source: StoredSource, element: Box) -> bytes:
+    digest, length = hashlib.sha256(), int(source.lengths[element.start])
+    for offset in range(0, length, _LONG_BYTES):
+        part = np.empty(min(_LONG_BYTES, length - offset), np.uint8)
+        source.read_excerpt(element, offset, part)
+        digest.update(part.data)
+    return digest.digest()
 
 
 def preview(reader: Reader, tensor: StoredTensor, box: Box) -> NDArray[Any]:
@@ -55,7 +91,7 @@ def preview(reader: Reader, tensor: StoredTensor, box: Box) -> NDArray[Any]:
 
 
 def plain(values: NDArray[Any]) -> NDArray[Any]:
-    """The same values in a dtype that NumPy computes with."""
+    """Converts values to a dtype that NumPy computes with."""
     if values.dtype.names:  # Quantized.
         return values[values.dtype.names[0]]
     if values.dtype.type.__module__.startswith("ml_dtypes"):
@@ -65,7 +101,7 @@ def plain(values: NDArray[Any]) -> NDArray[Any]:
 
 @dataclasses.dataclass
 class Statistics:
-    """Of a numeric tensor. The moments are over its finite elements, by magnitude if complex."""
+    """A numeric tensor's counts, and its finite elements' moments (by magnitude if complex)."""
 
     nan: int = 0
     infinite: int = 0
@@ -85,10 +121,8 @@ def statistics(reader: Reader, tensor: StoredTensor, meter: Meter | None = None)
         values = np.abs(values) if values.dtype.kind == "c" else values
         finite = values[np.isfinite(values)]
         nan = int(np.isnan(values).sum())
-        found.nan, found.infinite = (
-            found.nan + nan,
-            found.infinite + values.size - finite.size - nan,
-        )
+        found.nan += nan
+        found.infinite += values.size - finite.size - nan
         found.zero += int((finite == 0).sum())
         if finite.size:
             low, high = finite.min().item(), finite.max().item()
@@ -161,12 +195,9 @@ def _unequal(
     left, right = left[positions], right[positions]
     wide = np.result_type(left, right, np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
-        if (
-            left.dtype == right.dtype and left.dtype.kind in "iu"
-        ):  # Exact, where floats would round.
-            gaps = np.maximum(left, right).astype(np.uint64) - np.minimum(left, right).astype(
-                np.uint64
-            )
+        if left.dtype == right.dtype and left.dtype.kind in "iu":  # Floats would round the gap.
+            high, low = np.maximum(left, right), np.minimum(left, right)
+            gaps = high.astype(np.uint64) - low.astype(np.uint64)
         else:
             gaps = np.nan_to_num(
                 np.abs(left.astype(wide) - right.astype(wide)), nan=np.inf, posinf=np.inf

@@ -1,1 +1,1 @@
-"""The command `doctor`, which proves Shardwright on the devices and the folder at hand."""
+"""The command `doctor`, which tests Shardwright on this machine's devices and a folder."""

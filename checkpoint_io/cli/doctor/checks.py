@@ -20,8 +20,8 @@ SPEED_SHAPES = [(4096, 4096)] * 4 + [(1024,)] * 100
 _DTYPES = ("float32", "bfloat16", "float16", "int16", "uint8", "uint32", "int32", "complex64")
 
 
-class Setting(NamedTuple):
-    """Where the checks work."""
+class Folders(NamedTuple):
+    """The folders that the checks write in, and the options for reaching them."""
 
     scratch: str  # A local folder.
     folder: str  # An unused path inside the user's folder.
@@ -32,12 +32,12 @@ class Setting(NamedTuple):
 Check = tuple[str, Callable[[], Mapping[str, Any] | None]]
 
 
-class WrongError(Exception):
+class CheckFailedError(Exception):
     """A check ran to its end, and the result is wrong."""
 
 
-def awkward_arrays(devices: int) -> dict[str, NDArray[Any]]:
-    """Random bits in odd dtypes and shapes. The devices divide the first axis, if there is one."""
+def unusual_arrays(devices: int) -> dict[str, NDArray[Any]]:
+    """Random bits in unusual dtypes and shapes. The devices divide any first axis."""
     shapes = {
         dtype: (3 * devices, 1201, 1499 // random_bits(dtype, ()).itemsize) for dtype in _DTYPES
     }
@@ -59,11 +59,11 @@ def require_same(found: Any, expected: NDArray[Any], what: str) -> None:
     """Compares every bit."""
     found = np.asarray(found)
     if found.shape != expected.shape or found.tobytes() != expected.tobytes():
-        raise WrongError(f"{what} has other values than were saved.")
+        raise CheckFailedError(f"{what} has other values than were saved.")
 
 
 @contextlib.contextmanager
-def held_up() -> Iterator[Progress]:
+def paused_save() -> Iterator[Progress]:
     """A progress function that stops a save after its first window, until the block ends."""
     gate = threading.Event()
     try:
@@ -73,7 +73,7 @@ def held_up() -> Iterator[Progress]:
 
 
 def seconds(action: Callable[[], object]) -> float:
-    """The time of a second call, since a job compiles only for its first."""
+    """The time of a second call, since only the first call compiles."""
     action()
     start = time.perf_counter()
     action()

@@ -1,7 +1,7 @@
 """Runs one group of checks in a process of its own, and reports each as a line of JSON.
 
 TensorFlow and JAX cannot share a GPU or TPU in one process, and a driver's crash or hang should
-end as a failed check. The setting comes on standard input, since it may hold credentials.
+end as a failed check. The folders come on standard input, since they may hold credentials.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from checkpoint_io.cli.doctor.checks import Check, Setting, WrongError
+from checkpoint_io.cli.doctor.checks import Check, CheckFailedError, Folders
 
 
 def run_checks(checks: Iterator[Check], report: Callable[[dict[str, Any]], object]) -> None:
@@ -30,7 +30,7 @@ def run_checks(checks: Iterator[Check], report: Callable[[dict[str, Any]], objec
         try:
             result |= check() or {}
         except Exception as error:
-            kind = "" if isinstance(error, WrongError) else f"{type(error).__name__}: "
+            kind = "" if isinstance(error, CheckFailedError) else f"{type(error).__name__}: "
             result |= {"status": "failed", "remark": f"{kind}{error}"}
         if logged.buffer:
             result["warnings"] = list(dict.fromkeys(r.getMessage() for r in logged.buffer))
@@ -41,9 +41,9 @@ def run_checks(checks: Iterator[Check], report: Callable[[dict[str, Any]], objec
 
 
 def main(group: str) -> None:
-    """Runs a group with the setting on standard input."""
+    """Runs a group with the folders on standard input."""
     with os.fdopen(os.dup(1), "w") as results:
         os.dup2(2, 1)  # Whatever a library prints stays out of the results.
         module = importlib.import_module(f"checkpoint_io.cli.doctor.of_{group}")
-        checks = module.checks(Setting(*json.load(sys.stdin)))
+        checks = module.checks(Folders(*json.load(sys.stdin)))
         run_checks(checks, lambda line: print(json.dumps(line), file=results, flush=True))

@@ -21,13 +21,13 @@ from typing import Any
 
 from checkpoint_io.cli import output
 from checkpoint_io.cli.arguments import UsageError
-from checkpoint_io.cli.doctor.checks import Setting
+from checkpoint_io.cli.doctor.checks import Folders
 from checkpoint_io.errors import explained
 from checkpoint_io.storage import Location, can_save, locate, scheme_of
-from sharding_policies.errors import printable
 
-_GROUPS = {"folder": "checkpoint_io", "tensorflow": "tensorflow", "jax": "jax"}  # And its need.
-_PATIENCE_SECONDS = 300
+# The package that each group of checks needs.
+_GROUPS = {"folder": "checkpoint_io", "tensorflow": "tensorflow", "jax": "jax"}
+_TIMEOUT_SECONDS = 300
 # Unless the user says otherwise: quiet, and no more of a GPU than the checks use.
 _ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "2",
@@ -50,32 +50,30 @@ def run_doctor(args: argparse.Namespace) -> bool:
         temporary = tempfile.gettempdir()
     parent = locate(args.folder or temporary, args.storage_options)
     if not can_save(parent.path):
-        raise UsageError(
-            f"{printable(parent.path)} can only be read. Give a path, or s3://, gs:// or az://."
-        )
+        raise UsageError(f"{parent.path} can only be read. Give a path, or s3://, gs:// or az://.")
     if not scheme_of(parent.path) and not os.path.isdir(parent.path):
-        raise UsageError(f"{printable(parent.path)} is not a folder.")
+        raise UsageError(f"{parent.path} is not a folder.")
     folder = os.path.join(parent.path, f"shardwright-doctor-{secrets.token_hex(4)}")
     names = ("shardwright", "tensorflow", "jax", "numpy")
     versions = {"python": platform.python_version(), **dict(_versions(names))}
     if not args.json:
-        print(", ".join(f"{name} {version}" for name, version in versions.items()))
-        print(f"Folder: {printable(parent.path)}\n", flush=True)
+        output.show(", ".join(f"{name} {version}" for name, version in versions.items()))
+        output.show(f"Folder: {parent.path}", "", flush=True)
     results = []
     with _in_temporary_folder():
         scratch = tempfile.mkdtemp(prefix="shardwright-doctor-")
     with _cleared(locate(scratch)), _cleared(Location(parent.storage, folder)):
         for group in _GROUPS:
-            for result in _results(group, Setting(scratch, folder, args.storage_options)):
+            for result in _results(group, Folders(scratch, folder, args.storage_options)):
                 results.append({"group": group, **result})
                 if not args.json:
-                    print(_line(results[-1]), flush=True)
+                    output.show(*_lines_for(results[-1]), flush=True)
     failed = sum(result["status"] == "failed" for result in results)
     if args.json:
         report = {"ok": not failed, "folder": parent.path, "versions": versions, "checks": results}
         output.print_json(report)
     else:
-        print(f"\n{failed or 'None'} of {output.count(len(results), 'check')} failed.")
+        output.show("", f"{failed or 'None'} of {output.count(len(results), 'check')} failed.")
     return not failed
 
 
@@ -101,7 +99,7 @@ def _cleared(folder: Location) -> Iterator[None]:
             elif os.path.isdir(folder.path):
                 shutil.rmtree(folder.path)
         except OSError as error:
-            print(printable(f"warning: {folder.path} may be left: {error}"), file=sys.stderr)
+            output.show(f"warning: {folder.path} may be left: {error}", file=sys.stderr)
 
 
 def _empty_bucket_folder(folder: Location) -> None:
@@ -111,8 +109,8 @@ def _empty_bucket_folder(folder: Location) -> None:
     folder.storage.remove_folder(folder.path)
 
 
-def _results(group: str, setting: Setting) -> Iterator[Result]:
-    """What a child reports, and a failure if it dies or goes silent."""
+def _results(group: str, folders: Folders) -> Iterator[Result]:
+    """Runs a group in its own process. Yields its results, and a failure if it dies or hangs."""
     if importlib.util.find_spec(_GROUPS[group]) is None:
         yield {"name": "all", "status": "skipped", "remark": "It is not installed."}
         return
@@ -122,19 +120,19 @@ def _results(group: str, setting: Setting) -> Iterator[Result]:
             given = files.enter_context(tempfile.TemporaryFile(buffering=0))
             log = files.enter_context(tempfile.TemporaryFile())
             with open(given.fileno(), "w", closefd=False) as text:
-                json.dump(setting, text)
+                json.dump(folders, text)
         given.seek(0)
         env, name, problem = {**_ENVIRONMENT, **os.environ}, "start", ""
         child = subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=log, env=env)
         try:
-            for line in _lines(child):
+            for line in _messages(child):
                 name = "between checks" if "status" in line else line["name"]
                 if "status" in line:
                     yield line
-            if code := child.wait(_PATIENCE_SECONDS):
+            if code := child.wait(_TIMEOUT_SECONDS):
                 problem = f"Its process ended with code {code}."
         except (queue.Empty, subprocess.TimeoutExpired):
-            problem = f"It gave no answer for {_PATIENCE_SECONDS} s."
+            problem = f"It gave no answer for {_TIMEOUT_SECONDS} s."
         finally:
             child.kill()
             child.wait()
@@ -144,7 +142,7 @@ def _results(group: str, setting: Setting) -> Iterator[Result]:
             yield {"name": name, "status": "failed", "remark": f"{problem} {last}".strip()}
 
 
-def _lines(child: subprocess.Popen[bytes]) -> Iterator[Result]:
+def _messages(child: subprocess.Popen[bytes]) -> Iterator[Result]:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def pass_on() -> None:
@@ -155,19 +153,19 @@ def _lines(child: subprocess.Popen[bytes]) -> Iterator[Result]:
         lines.put(b"")
 
     threading.Thread(target=pass_on, daemon=True).start()
-    while line := lines.get(timeout=_PATIENCE_SECONDS):
+    while line := lines.get(timeout=_TIMEOUT_SECONDS):
         yield json.loads(line)
 
 
-def _line(result: Mapping[str, Any]) -> str:
-    notes = [*filter(None, [result.get("remark")]), *result.get("warnings", ())]
+def _lines_for(result: Mapping[str, Any]) -> list[str]:
+    remarks = [*filter(None, [result.get("remark")]), *result.get("warnings", ())]
     for action in ("save", "restore"):
         if rate := result.get(f"{action}_mb_per_s"):
             stock = result.get(f"stock_{action}_mb_per_s")
             beside = f", stock TensorFlow {stock:,} MB/s" if stock else ""
-            notes.append(f"{action} {rate:,} MB/s{beside}")
+            remarks.append(f"{action} {rate:,} MB/s{beside}")
     if "pause_ms" in result:
-        notes.append(f"background pause {result['pause_ms']} ms")
+        remarks.append(f"background pause {result['pause_ms']} ms")
     status = result["status"].replace("failed", "FAILED")
     head = f"{status:8} {result['group']:11} {result['name']}"
-    return "\n".join([head, *(" " * 23 + printable(note) for note in notes)])
+    return [head, *(" " * 23 + remark for remark in remarks)]

@@ -1,4 +1,4 @@
-"""Tries what a commit needs of a folder or bucket."""
+"""Checks that a folder or bucket supports what a commit needs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from checkpoint_io.api.arrays import load, open_checkpoint, save
 from checkpoint_io.api.tree_manager import TreeManager
-from checkpoint_io.cli.doctor.checks import Check, Setting, WrongError, require_same
+from checkpoint_io.cli.doctor.checks import Check, CheckFailedError, Folders, require_same
 from checkpoint_io.runtime.parallel import Scratch
 from checkpoint_io.storage import locate, scheme_of
 from checkpoint_io.storage.local import files
@@ -23,52 +23,52 @@ from sharding_policies import BalancedPolicy, log
 _ELEMENTS = 3 << 20
 
 
-def checks(setting: Setting) -> Iterator[Check]:
+def checks(folders: Folders) -> Iterator[Check]:
     """The checks of a folder."""
-    steps: dict[str, Callable[[Setting], Any]] = {
+    steps: dict[str, Callable[[Folders], Any]] = {
         "save, sync and read back": _round_trip,
         "replace a checkpoint while it is read": _replace,
         "reuse the files of an earlier checkpoint": _reuse,
         "list and delete checkpoints": _manage,
     }
-    if not scheme_of(setting.folder):
+    if not scheme_of(folders.folder):
         steps |= {"file locks": _locks, "direct I/O": _direct}
     for name, step in steps.items():
-        yield name, functools.partial(step, setting)
+        yield name, functools.partial(step, folders)
 
 
-def _save(setting: Setting, name: str, values: Any, **options: Any) -> str:
-    prefix = os.path.join(setting.folder, name)
-    save(prefix, {"values": values}, storage_options=setting.storage_options, **options)
+def _save(folders: Folders, name: str, values: Any, **options: Any) -> str:
+    prefix = os.path.join(folders.folder, name)
+    save(prefix, {"values": values}, storage_options=folders.storage_options, **options)
     return prefix
 
 
-def _load(setting: Setting, prefix: str) -> Any:
-    return load(prefix, storage_options=setting.storage_options)["values"]
+def _load(folders: Folders, prefix: str) -> Any:
+    return load(prefix, storage_options=folders.storage_options)["values"]
 
 
-def _names(setting: Setting, start: str) -> list[str]:
-    location = locate(setting.folder, setting.storage_options)
+def _names(folders: Folders, start: str) -> list[str]:
+    location = locate(folders.folder, folders.storage_options)
     return [name for name in location.storage.names(location.path) if name.startswith(start)]
 
 
-def _round_trip(setting: Setting) -> None:
+def _round_trip(folders: Folders) -> None:
     values = random_bits("float32", (_ELEMENTS,))
-    require_same(_load(setting, _save(setting, "plain", values)), values, "The checkpoint")
+    require_same(_load(folders, _save(folders, "plain", values)), values, "The checkpoint")
 
 
-def _replace(setting: Setting) -> None:
+def _replace(folders: Folders) -> None:
     """Saves over one prefix, in as many shards and in another number, beside a reader."""
-    prefix = _save(setting, "replaced", np.zeros(_ELEMENTS, np.int32), policy=BalancedPolicy(2))
+    prefix = _save(folders, "replaced", np.zeros(_ELEMENTS, np.int32), policy=BalancedPolicy(2))
     stop, faults = threading.Event(), list[str]()
 
     def read() -> None:
         while not stop.is_set() and not faults:
             try:
-                if np.ptp(_load(setting, prefix)):
+                if np.ptp(_load(folders, prefix)):
                     faults.append("it got a mixture of two checkpoints")
             except Exception as error:
-                if "was replaced or deleted" not in str(error):  # That is a reader's fair answer.
+                if "was replaced or deleted" not in str(error):  # A reader may report that.
                     faults.append(str(error))
 
     reader = threading.Thread(target=read)
@@ -76,43 +76,45 @@ def _replace(setting: Setting) -> None:
     try:
         for number, shards in enumerate((2, 3, 3), start=1):
             values = np.full(_ELEMENTS, number, np.int32)
-            _save(setting, "replaced", values, policy=BalancedPolicy(shards))
+            _save(folders, "replaced", values, policy=BalancedPolicy(shards))
     finally:
         stop.set()
         reader.join()
     if faults:
-        raise WrongError(f"A reader met a checkpoint that was not whole: {faults[0]}")
-    require_same(_load(setting, prefix), values, "The last checkpoint")
-    if len(left := _names(setting, "replaced.data-")) != shards:
-        raise WrongError(f"Files of the old checkpoints were left: {sorted(left)}")
+        raise CheckFailedError(f"A reader met a checkpoint that was not whole: {faults[0]}")
+    require_same(_load(folders, prefix), values, "The last checkpoint")
+    if len(left := _names(folders, "replaced.data-")) != shards:
+        raise CheckFailedError(f"Files of the old checkpoints were left: {sorted(left)}")
 
 
-def _reuse(setting: Setting) -> None:
+def _reuse(folders: Folders) -> None:
     values = random_bits("float32", (_ELEMENTS,))
-    base = _save(setting, "base", values)
+    base = _save(folders, "base", values)
     values[0] = 1
-    prefix = _save(setting, "increment", values, base=base)
-    require_same(_load(setting, prefix), values, "The incremental checkpoint")
-    plan = open_checkpoint(prefix, storage_options=setting.storage_options).plan
+    prefix = _save(folders, "increment", values, base=base)
+    require_same(_load(folders, prefix), values, "The incremental checkpoint")
+    plan = open_checkpoint(prefix, storage_options=folders.storage_options).plan
     if not any(shard.reused for shard in plan.shards):
         log.warning("Files cannot be shared here, so incremental saves write everything.")
 
 
-def _manage(setting: Setting) -> None:
+def _manage(folders: Folders) -> None:
     def manager() -> Any:
-        return TreeManager(setting.folder, 2, storage_options=setting.storage_options)
+        return TreeManager(folders.folder, 2, storage_options=folders.storage_options)
 
     first = manager()
     for step in (1, 2, 3):
         first.save(step, {"step": np.array(step)})
     first.sync()
-    if (steps := list(manager().steps)) != [2, 3] or _names(setting, "ckpt-1."):
-        raise WrongError(f"Only the steps 2 and 3 should be left, but the folder has {steps}.")
+    if (steps := list(manager().steps)) != [2, 3] or _names(folders, "ckpt-1."):
+        raise CheckFailedError(
+            f"Only the steps 2 and 3 should be left, but the folder has {steps}."
+        )
 
 
-def _locks(setting: Setting) -> None:
-    os.makedirs(setting.folder, exist_ok=True)
-    first, second = (FileLock(os.path.join(setting.folder, "lock")) for _ in range(2))
+def _locks(folders: Folders) -> None:
+    os.makedirs(folders.folder, exist_ok=True)
+    first, second = (FileLock(os.path.join(folders.folder, "lock")) for _ in range(2))
     try:
         if first.try_acquire() and second.try_acquire() and first.supported:
             log.warning("A lock does not keep others out here. Do not let jobs share a prefix.")
@@ -121,8 +123,8 @@ def _locks(setting: Setting) -> None:
         second.release()
 
 
-def _direct(setting: Setting) -> Mapping[str, Any] | None:
-    values, path = random_bits("uint8", (1 << 20,)), os.path.join(setting.folder, "direct")
+def _direct(folders: Folders) -> Mapping[str, Any] | None:
+    values, path = random_bits("uint8", (1 << 20,)), os.path.join(folders.folder, "direct")
     files.write_new(path, values.tobytes(), durable=True)
     found = files.read_direct(path, 0, values.size, Scratch())
     if found is None:

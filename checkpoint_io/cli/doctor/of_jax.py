@@ -12,13 +12,13 @@ import numpy as np
 
 from checkpoint_io.api.arrays import load, save
 from checkpoint_io.cli.doctor import checks as common
-from checkpoint_io.cli.doctor.checks import TIGHT_BUDGET, Check, Setting, require_same
+from checkpoint_io.cli.doctor.checks import TIGHT_BUDGET, Check, Folders, require_same
 from sharding_policies import BalancedPolicy
 
 _step = jax.jit(lambda array: array + 1, donate_argnums=0)
 
 
-def checks(setting: Setting) -> Iterator[Check]:
+def checks(folders: Folders) -> Iterator[Check]:
     """The checks of each sharding, and the speeds on the first device."""
     devices, spec = jax.local_devices(), jax.sharding.PartitionSpec
     places = {str(d): (jax.sharding.SingleDeviceSharding(d), 1) for d in devices}
@@ -26,15 +26,15 @@ def checks(setting: Setting) -> Iterator[Check]:
         mesh = jax.sharding.Mesh(np.array(devices), ("x",))
         places["sharded"] = jax.sharding.NamedSharding(mesh, spec("x")), len(devices)
         places["replicated"] = jax.sharding.NamedSharding(mesh, spec()), 1
-    prefix = os.path.join(setting.scratch, "jax")
+    prefix = os.path.join(folders.scratch, "jax")
     for name, place in places.items():
         yield f"{name}: awkward arrays", functools.partial(_round_trip, prefix, *place)
         yield f"{name}: background save", functools.partial(_background, prefix, *place)
-    yield f"{devices[0]}: speed", functools.partial(_speed, setting)
+    yield f"{devices[0]}: speed", functools.partial(_speed, folders)
 
 
 def _round_trip(prefix: str, sharding: Any, parts: int) -> None:
-    arrays = common.awkward_arrays(parts)
+    arrays = common.unusual_arrays(parts)
     if parts > 1:
         del arrays["scalar"]
     tree = jax.device_put(arrays, sharding)
@@ -51,17 +51,17 @@ def _background(prefix: str, sharding: Any, parts: int) -> None:
     array = common.counting_array(parts)
     for snapshot in ("auto", "host"):
         state = _step(jax.device_put(array - 1, sharding))
-        with common.held_up() as progress:
+        with common.paused_save() as progress:
             options = {"snapshot": snapshot, "memory_budget": TIGHT_BUDGET, "progress": progress}
             future = save(prefix, {"a": state}, enable_async=True, **options)
             _step(state).block_until_ready()
         require_same(load(future.result())["a"], array, f'With snapshot="{snapshot}", the file')
 
 
-def _speed(setting: Setting) -> Mapping[str, Any]:
+def _speed(folders: Folders) -> Mapping[str, Any]:
     shapes = enumerate(common.SPEED_SHAPES)
     tree = {str(n): jax.random.uniform(jax.random.key(n), shape) for n, shape in shapes}
-    prefix, options = os.path.join(setting.folder, "speed"), setting.storage_options
+    prefix, options = os.path.join(folders.folder, "speed"), folders.storage_options
     write, futures = functools.partial(save, prefix, tree, storage_options=options), list[Any]()
     times = {
         "save": common.seconds(write),

@@ -1,4 +1,4 @@
-"""Tries each of TensorFlow's devices and strategies, with stock TensorFlow as the judge."""
+"""Tries each of TensorFlow's devices and strategies, and has stock TensorFlow read the result."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tensorflow.experimental import dtensor
 
 from checkpoint_io.api.checkpoint import Checkpoint
 from checkpoint_io.cli.doctor import checks as common
-from checkpoint_io.cli.doctor.checks import TIGHT_BUDGET, Check, Setting, require_same
+from checkpoint_io.cli.doctor.checks import TIGHT_BUDGET, Check, Folders, require_same
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.object_graph import VALUE
 from checkpoint_io.storage import scheme_of
@@ -27,7 +27,7 @@ from sharding_policies import BalancedPolicy, PartitionSpec, geometry
 from sharding_policies.testing import virtual_devices
 
 
-def checks(setting: Setting) -> Iterator[Check]:
+def checks(folders: Folders) -> Iterator[Check]:
     """The checks of each placement, and the speeds on the best device."""
     virtual_devices(2)  # So that strategies can be tried on a machine with no accelerator.
     places: dict[str, tuple[Callable[[], Any], int]] = {}
@@ -44,16 +44,16 @@ def checks(setting: Setting) -> Iterator[Check]:
         places["MirroredStrategy"] = functools.partial(tf.distribute.MirroredStrategy, best), 1
         places["DTensor"] = functools.partial(dtensors.layout_of, rows, 1), len(best)
     places["mesh"] = lambda: rows, len(best)
-    prefix = os.path.join(setting.scratch, "tensorflow")
+    prefix = os.path.join(folders.scratch, "tensorflow")
     for name, (make, parts) in places.items():
         placement = functools.cache(make)
         yield f"{name}: awkward variables", functools.partial(_round_trip, prefix, placement, parts)
         yield f"{name}: background save", functools.partial(_background, prefix, placement, parts)
-    yield f"{best[0].partition('/device:')[2]}: speed", functools.partial(_speed, setting, best[0])
+    yield f"{best[0].partition('/device:')[2]}: speed", functools.partial(_speed, folders, best[0])
 
 
 def _round_trip(prefix: str, placement: Callable[[], Any], parts: int) -> Mapping[str, Any] | None:
-    arrays, saved, fresh, left_out = common.awkward_arrays(parts), {}, {}, []
+    arrays, saved, fresh, left_out = common.unusual_arrays(parts), {}, {}, []
     for name, array in arrays.items():
         try:
             saved[name], fresh[name] = (
@@ -100,7 +100,7 @@ def _background(prefix: str, placement: Callable[[], Any], parts: int) -> None:
     for snapshot in ("auto", "host"):
         variable = place(array, placement())
         checkpoint = Checkpoint(v=variable)
-        with common.held_up() as progress:
+        with common.paused_save() as progress:
             options = CheckpointOptions(
                 enable_async=True, snapshot=snapshot, memory_budget=TIGHT_BUDGET, progress=progress
             )
@@ -113,14 +113,14 @@ def _background(prefix: str, placement: Callable[[], Any], parts: int) -> None:
         )
 
 
-def _speed(setting: Setting, device: str) -> Mapping[str, Any]:
+def _speed(folders: Folders, device: str) -> Mapping[str, Any]:
     """In the user's folder. Stock TensorFlow, which syncs nothing itself, runs on a local one."""
     with tf.device(device):
         variables = [tf.Variable(tf.random.uniform(shape)) for shape in common.SPEED_SHAPES]
     ours, stock = Checkpoint(v=variables), tf.train.Checkpoint(v=variables)
-    prefix, stock_prefix = (os.path.join(setting.folder, name) for name in ("speed", "stock"))
+    prefix, stock_prefix = (os.path.join(folders.folder, name) for name in ("speed", "stock"))
     options, later = (
-        CheckpointOptions(storage_options=setting.storage_options, enable_async=enable_async)
+        CheckpointOptions(storage_options=folders.storage_options, enable_async=enable_async)
         for enable_async in (False, True)
     )
 
@@ -132,7 +132,7 @@ def _speed(setting: Setting, device: str) -> Mapping[str, Any]:
         "save": lambda: ours.write(prefix, options),
         "restore": lambda: ours.read(prefix, options).assert_consumed(),
     }
-    if not scheme_of(setting.folder):
+    if not scheme_of(folders.folder):
         actions["stock_save"] = stock_save
         actions["stock_restore"] = lambda: stock.read(stock_prefix).assert_consumed()
     times = {name: common.seconds(action) for name, action in actions.items()}

@@ -128,7 +128,7 @@ class _Pairing:
                 stored[inner] = found._replace(paths=paths)
         live_wiring = wiring_of(owner)
         saved_wiring = (
-            self._reader.notes.wirings.get(posixpath.dirname(path), ()) if live_wiring else ()
+            self._reader.config.wirings.get(posixpath.dirname(path), ()) if live_wiring else ()
         )
         return pair_or_refuse(
             self._reader,

@@ -123,7 +123,7 @@ def test_format_version_1_still_opens():
     assert reader.read("straddler").tolist() == list(range(8))
     assert reader.sharding("sliced").spec == sp.PartitionSpec("x")
     assert reader.plan.policy == "Pieces as Mesh({'x': 2}) holds them"
-    assert reader._bundle.tensors["straddler"].pieces[0].block_crcs
+    assert reader._reader.tensors["straddler"].pieces[0].block_crcs
     assert cio.verify(prefix).ok
 
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from checkpoint_io.cli.doctor import child, command, of_folder
-from checkpoint_io.cli.doctor.checks import Setting
+from checkpoint_io.cli.doctor.checks import Folders
 from tests.support.processes import run_python
 
 
@@ -52,7 +52,7 @@ def test_a_crash_or_a_hang_fails_its_check(
     script.write_text("\n".join([*lines, code]))
     script.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(script))
-    monkeypatch.setattr(command, "_PATIENCE_SECONDS", 3)
+    monkeypatch.setattr(command, "_TIMEOUT_SECONDS", 3)
     report = run("doctor", "--json", code=1)
     assert not report["ok"] and report["checks"][0]["name"] == "x"
     assert words in report["checks"][0]["remark"]
@@ -63,7 +63,7 @@ def test_what_a_folder_lacks_is_a_warning_or_a_failure(tmp_path, monkeypatch):
         raise PermissionError(1, "Operation not permitted")
 
     def results(name):
-        return outcomes(of_folder.checks(Setting("", str(tmp_path / name), None)))
+        return outcomes(of_folder.checks(Folders("", str(tmp_path / name), None)))
 
     monkeypatch.setattr(os, "link", refuse)
     assert results("a")["reuse the files of an earlier checkpoint"]["status"] == "warning"
@@ -77,7 +77,7 @@ def test_wrong_values_on_a_device_are_found(tmp_path, monkeypatch):
     from checkpoint_io.tf.variables import targets
 
     monkeypatch.setattr(targets._Assigned, "assign", lambda *_: None)
-    checks = of_tensorflow.checks(Setting(str(tmp_path), str(tmp_path), None))
+    checks = of_tensorflow.checks(Folders(str(tmp_path), str(tmp_path), None))
     (result,) = outcomes([next(checks)]).values()
     assert result["status"] == "failed" and "other values" in result["remark"]
 
@@ -119,6 +119,6 @@ def test_any_error_of_the_reader_fails_its_check(tmp_path, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(of_folder, "_load", load)
-    _, replace, *_ = of_folder.checks(Setting("", str(tmp_path), None))
+    _, replace, *_ = of_folder.checks(Folders("", str(tmp_path), None))
     (result,) = outcomes([replace]).values()
     assert result["status"] == "failed" and "a torn read" in result["remark"]

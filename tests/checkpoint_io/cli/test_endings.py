@@ -43,7 +43,7 @@ def test_a_conversion_that_is_told_to_end_leaves_nothing(name, handler, code, le
 
 
 def test_a_doctor_that_is_told_to_end_leaves_nothing(tmp_path):
-    arguments = int(signal.SIGTERM), "SIG_DFL", "command._line", "doctor"
+    arguments = int(signal.SIGTERM), "SIG_DFL", "command._lines_for", "doctor"
     done = run_python(SCRIPT, *arguments, check=False, env={"TMPDIR": str(tmp_path)})
     assert (done.returncode, os.listdir(tmp_path)) == (143, []), done.stderr
 

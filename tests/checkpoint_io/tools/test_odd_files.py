@@ -25,7 +25,7 @@ from checkpoint_io.manager.survey import Survey
 from checkpoint_io.options import settings_of
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage.local.store import LocalStorage
-from checkpoint_io.tools import converting, values
+from checkpoint_io.tools import values
 
 TURNS = 300
 DEEP = "[" * 5000 + "]" * 5000
@@ -66,7 +66,7 @@ def assert_only_our_errors(attempt):
 
 
 def read_all(path):
-    with converting.open_any(str(path), Settings(), os.path.dirname(path)) as reader:
+    with paths.open_path(path, Settings(), os.path.dirname(path)) as reader:
         return {key: values.statistics(reader, t).max for key, t in reader.tensors.items()}
 
 

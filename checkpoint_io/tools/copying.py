@@ -1,0 +1,194 @@
+"""Stored tensors as a state to save, for the tools that write one checkpoint from others."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from checkpoint_io import formats
+from checkpoint_io.bundle import entries
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
+from checkpoint_io.errors import CheckpointError, Fault, MismatchError
+from checkpoint_io.formats import graph_edits
+from checkpoint_io.formats.exporting import refuse_existing
+from checkpoint_io.manager.records import Record
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing.rules import RestoreRules, warn_of_unused_renames
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.object_graph import VALUE_SUFFIX
+from checkpoint_io.restore.reader import Reader
+from checkpoint_io.restore.stored_graph import read_graph
+from checkpoint_io.restore.stored_source import StoredSource
+from checkpoint_io.save.checks import check_prefix
+from checkpoint_io.save.job import plan_save, save
+from checkpoint_io.save.state import Capture, CaptureContext, Savable
+from checkpoint_io.storage import Location
+from checkpoint_io.transfer.sources import Source, array_source
+from checkpoint_io.transfer.targets import Match
+from sharding_policies import Plan, ShardingPolicy, log
+from sharding_policies.base import require_policy
+from sharding_policies.errors import listing
+from sharding_policies.validation import Layout
+
+
+class StoredState(Savable):
+    """Tensors that are read from files while they are saved, with a reader's metadata and settings.
+
+    The writers share the reader's memory budget.
+
+    Attributes:
+        layout: The new files, once the state has been saved or planned.
+    """
+
+    layout: Layout
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    @abc.abstractmethod
+    def sources(self) -> Sequence[Source]:
+        """The tensors to write."""
+
+    def record_for(self, name: str) -> str:
+        """The manager's record to store with a checkpoint of this name, if any."""
+        return ""
+
+    def capture(self, context: CaptureContext) -> Capture:
+        reader = self.reader
+        return Capture(self.sources(), metadata=reader.metadata, budget=reader.settings.budget)
+
+    def planned(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def plan(self, policy: ShardingPolicy | None) -> Plan:
+        """The files that `save_to` would write."""
+        return plan_save(self, self._options(policy))
+
+    def save_to(self, target: Location, policy: ShardingPolicy | None) -> None:
+        """Writes the checkpoint."""
+        record = self.record_for(os.path.basename(target.path))
+        save(self, target.path, self._options(policy), record)
+
+    def _options(self, policy: ShardingPolicy | None) -> CheckpointOptions:
+        settings = self.reader.settings
+        return CheckpointOptions(
+            policy=None if policy is None else require_policy(policy, "policy"),
+            durable=settings.durable,
+            progress=settings.progress,
+            storage_options=settings.storage_options,
+        )
+
+
+@dataclasses.dataclass
+class Copy(StoredState):
+    """One checkpoint's tensors, under the options that `reshard` describes.
+
+    With `names`, the weights' names become the keys. The object graph is then left out, since it
+    describes the old keys.
+    """
+
+    reader: Reader
+    rules: RestoreRules | None = None
+    drop_optimizer: bool = False
+    keep_slices: bool = False
+    names: bool = False
+
+    def record_for(self, name: str) -> str:
+        record = Record.from_json(self.reader.record) if self.reader.record else None
+        return dataclasses.replace(record, name=name).to_json() if record else ""
+
+    def sources(self) -> Sequence[Source]:
+        reader = self.reader
+        matches = select(reader, self.rules, self.drop_optimizer, self.names)
+        if self.names:
+            matches = under_names(matches, self.rules)
+        sources: list[Source] = []
+        for match in matches:
+            if self.keep_slices:
+                sources += StoredSource.of_pieces(reader, match)
+            else:
+                sources.append(StoredSource(reader, match))
+        joined = [match.key for match in matches if stock_needs_slices(match)]
+        if joined and not self.keep_slices:
+            log.warning(
+                "Joining the slices of %s. If they are a partitioned variable's, stock TensorFlow "
+                "can restore it only with --keep-slices.",
+                listing(joined, 3),
+            )
+        graph = None if self.names else read_graph(reader)
+        if graph is None:
+            return sources
+        if self.rules is None and not self.drop_optimizer:
+            stored = Match.as_stored(reader.tensors[OBJECT_GRAPH_KEY])
+            return [*sources, StoredSource(reader, stored)]
+        graph_edits.follow_keys(graph, {match.stored.key: match.key for match in matches})
+        return [*sources, array_source(OBJECT_GRAPH_KEY, graph.SerializeToString(), snapshot=False)]
+
+
+def stock_needs_slices(match: Match) -> bool:
+    """Whether stock TensorFlow can restore a partitioned variable only from its stored slices."""
+    return len(match.stored.pieces) > 1 and not match.dtype.stock_reassembles
+
+
+def check_destination(target: Location, overwrite: bool) -> None:
+    """Refuses a prefix that is a folder, looks like another format, or is taken."""
+    check_prefix(target)
+    if os.path.isdir(target.path):
+        check_prefix(Location(target.storage, os.path.join(target.path, "")))
+    formats.require_bundle_name(target)
+    refuse_existing(Location(target.storage, entries.index_path(target.path)), overwrite)
+
+
+def scratch_for(target: Location) -> str | None:
+    """Where to unpack a source: in the destination's folder, which is meant for large files."""
+    folder = os.path.dirname(target.path)
+    return folder if os.path.isdir(folder) else None
+
+
+def select(
+    reader: Reader, rules: RestoreRules | None, drop_optimizer: bool, names: bool = False
+) -> list[Match]:
+    """The tensors to copy, without the object graph. With `names`, renames apply to names."""
+    dropped = {OBJECT_GRAPH_KEY}
+    reader.attach_names()
+    if drop_optimizer:
+        if reader.optimizer_keys is None:
+            raise CheckpointError(
+                f"{reader.prefix} has no object graph to tell optimizer state by. "
+                "Exclude it by key pattern instead.",
+                Fault.BAD_PATH,
+            )
+        dropped |= reader.optimizer_keys
+    if rules is not None:
+        tensors = reader.tensors.values()
+        warn_of_unused_renames(rules, [name_of(t) if names else t.key for t in tensors])
+    return [m for m in Matcher(reader, rules).match_all() if m.stored.key not in dropped]
+
+
+def name_of(tensor: StoredTensor) -> str:
+    """A weight's own path, or else its key without the ending that every variable has."""
+    return tensor.label.name or tensor.key.removesuffix(VALUE_SUFFIX)
+
+
+def under_names(matches: Sequence[Match], rules: RestoreRules | None) -> list[Match]:
+    """Gives the tensors their names for keys, and applies the rename rule to those names."""
+    counts = collections.Counter(name_of(match.stored) for match in matches)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        log.warning(
+            "Several tensors have the name %s, so they go by their places instead.",
+            listing(repeated, 3),
+        )
+    named: dict[str, Match] = {}
+    for match in matches:
+        stored, name = match.stored, name_of(match.stored)
+        if counts[name] > 1:
+            name = (stored.label.plain_key or stored.key).removesuffix(VALUE_SUFFIX)
+        name = rules._rename(name) if rules else name
+        if name in named:
+            both = f"{named[name].stored.key} and {stored.key}"
+            raise MismatchError(f"Both {both} would be written as {name}.")
+        named[name] = dataclasses.replace(match, key=name)
+    return list(named.values())
