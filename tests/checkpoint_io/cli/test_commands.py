@@ -343,16 +343,13 @@ def test_whatever_people_paste(run, tmp_path, monkeypatch, moto_store):
 
 
 def test_other_files_are_named_for_what_they_are(run, saved):
-    model = trained(keras)
-    model.save("model.keras")
-    model.save_weights("model.weights.h5")
+    pathlib.Path("model.bin").write_bytes(b"\x89HDF\r\n\x1a\n")
     tf.raw_ops.Save(filename="old.ckpt", tensor_names=["a"], data=[tf.constant(1)])
     pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
     for name in ("lfs.index", "lfs.safetensors", data_files(saved)[0]):
         pathlib.Path(name).write_text(pointer)
     kinds = {
-        "model.keras": "Keras archive",
-        "model.weights.h5": "HDF5",
+        "model.bin": "HDF5",
         "old.ckpt": "V1 format",
         "lfs": "Git LFS",
         "lfs.safetensors": "Git LFS",

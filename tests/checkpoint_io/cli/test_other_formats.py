@@ -53,7 +53,60 @@ def test_keras_files_convert_to_their_weights(run, model, path, save):
     assert found == {weight.path: bits(weight) for weight in model.weights}
     (head,) = run("inspect", path, "--filter", "head/kernel", "--json")["tensors"]
     assert (head["dtype"], head["shape"]) == ("bfloat16", [4, 2])
-    assert not list(pathlib.Path("out").glob(".convert*"))
+    assert not list(pathlib.Path("out").glob(".unpacked*"))
+
+
+@pytest.mark.parametrize("path", ["m.weights.h5", "m.keras", "deflated.keras"])
+def test_the_functions_read_keras_files(run, model, path):
+    saves = {"m.weights.h5": keras.Model.save_weights, "m.keras": keras.Model.save}
+    saves.get(path, rezipped)(model, path)
+    expected = {weight.path: bits(weight) for weight in model.weights}
+    with cio.open_checkpoint(path) as reader:
+        found = {info.name: bits(reader.read(key)) for key, info in reader.tensors.items()}
+    assert expected.items() <= found.items()
+    cio.reshard(path, "out/ckpt", drop_optimizer=True)
+    assert sorted(map(bits, cio.load("out/ckpt").values())) == sorted(expected.values())
+    report = cio.verify(path)
+    assert report.ok and report.format == "Keras"
+    assert report.checksums_checked == path.endswith(".keras")
+
+
+def test_verify_checks_every_member_of_an_archive(run, model):
+    model.save("m.keras")
+    data = pathlib.Path("m.keras").read_bytes()
+    flip("m.keras", data.index(b'"class_name"'))
+    report = cio.verify("m.keras")
+    assert "config.json" in report.damage[0].problem and report.readable
+    pathlib.Path("m.keras").write_bytes(data)
+    flip("m.keras", data.index(bits(model.weights[0])[1]))
+    report = cio.verify("m.keras")
+    assert "model.weights.h5" in report.damage[0].problem and not report.readable
+    with pytest.raises(cio.CorruptCheckpointError, match="CRC"):
+        cio.reshard("m.keras", "out/ckpt")
+
+
+def stack(*names):
+    return keras.Sequential([keras.Input((2,)), *(keras.layers.Dense(2, name=n) for n in names)])
+
+
+def test_the_mean_of_keras_files_is_the_mean_of_their_weights(run):
+    first, second = stack("body", None), stack("body", None)
+    first.save_weights("first.weights.h5")
+    second.save("second.keras")
+    run("average", "first.weights.h5", "second.keras", "mean")
+    expected = (first.layers[1].kernel.numpy() + second.layers[1].kernel.numpy()) / 2
+    np.testing.assert_allclose(cio.load("mean")["layers/dense_1/vars/0"], expected, atol=1e-7)
+
+
+def test_keras_files_with_layers_in_another_order_are_not_averaged(run):
+    stack("a", "b").save("first.keras")
+    stack("b", "a").save("second.keras")
+    assert "different orders" in run("average", "first.keras", "second.keras", "mean", code=2)
+
+
+def test_variables_are_made_from_safetensors(run):
+    safetensors.numpy.save_file({"w": np.arange(4.0)}, "m.safetensors")
+    assert cio.load_variables("m.safetensors")["w"].numpy().tolist() == [0, 1, 2, 3]
 
 
 def test_the_commands_import_no_framework_and_h5py_only_for_its_files(run, model, prefix):
@@ -125,9 +178,9 @@ def test_damage_is_named(run, model):
         assert f"cut{path} is damaged" in run("inspect", f"cut{path}", code=1)
     flip("m.keras", pathlib.Path("m.keras").read_bytes().index(bits(model.weights[0])[1]))
     assert "CRC" in run("convert", "m.keras", "out.safetensors", code=1)
-    for name, words, code in ("../m.weights.h5", "beside it", 1), ("gone.h5", "gone.h5", 2):
+    for name, words in ("../m.weights.h5", "beside it"), ("gone.h5", "gone.h5 is damaged"):
         pathlib.Path("m.weights.json").write_text(json.dumps({"weight_map": {"/vars": [name]}}))
-        assert words in run("inspect", "m.weights.json", code=code)
+        assert words in run("inspect", "m.weights.json", code=1)
 
 
 def test_an_attribute_of_a_damaged_type_is_not_converted(run):

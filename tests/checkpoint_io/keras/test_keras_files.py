@@ -7,7 +7,6 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from checkpoint_io.formats.keras_files import is_keras_file
 from checkpoint_io.keras.weights import assigning
 from tests.support.arrays import bits
 from tests.support.edited_models import has_names
@@ -23,7 +22,6 @@ def path(tmp_path):
 
 
 def load(model, path, **rules):
-    assert is_keras_file(path)
     options = cio.CheckpointOptions(rules=cio.RestoreRules(**rules))
     return cio.load_weights(model, path, options=options).report
 
@@ -221,7 +219,9 @@ def test_a_damaged_archive_changes_nothing(tmp_path):
 
 
 def test_a_checkpoint_may_have_any_ending(tmp_path):
-    assert not is_keras_file(cio.save(tmp_path / "model.h5", {"w": X}))
+    saved, model = stack("a"), stack("a")
+    cio.load_weights(model, cio.Checkpoint(model=saved).write(tmp_path / "model.h5"))
+    assert state(model) == state(saved)
 
 
 def save(model, path):

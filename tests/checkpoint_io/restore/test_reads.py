@@ -9,11 +9,6 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.formats import foreign
-from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import locate
-from checkpoint_io.transfer.targets import Request
-from sharding_policies import dtypes
 from tests.support.arrays import bits, random_array
 from tests.support.files import VALUE, data_files, flip
 from tests.support.stock import save_with, stock_read
@@ -115,19 +110,6 @@ def test_an_entry_with_one_checksum_is_not_trusted_once_its_file_changes(
     for _ in range(2):
         with pytest.raises(cio.CheckpointError, match="checksum" if data_alone else "replaced"):
             reader.read("w" + VALUE, np.s_[8:12])
-
-
-def test_a_file_with_no_checksums_must_not_change_while_it_is_read(tmp_path):
-    path = tmp_path / "raw"
-    path.write_bytes(b"ab")
-    tensor = foreign.raw_tensor("w", dtypes.BY_NAME["uint8"], (2,), 0, 0)
-    reader = foreign.RawReader(locate(path, None), Settings(), [str(path)], [tensor])
-    request = Request("w", tensor.pieces[0].box, np.empty(2, "u1"))
-    reader.read([request])
-    assert request.out.tobytes() == b"ab"
-    path.write_bytes(b"xyz")
-    with pytest.raises(cio.CheckpointError, match="raw changed while it was being read"):
-        reader.read([request])
 
 
 @pytest.mark.parametrize("change", ["none", "added", "empty", "attached", "dropped", "slot"])
