@@ -148,9 +148,8 @@ def _show_tensor(reader: Reader, args: argparse.Namespace) -> bool:
             stats = dataclasses.asdict(
                 values.statistics(reader, tensor, Meter(progress, tensor.nbytes))
             )
-    # The first elements along each axis, and fewer along the outer ones of many.
-    rank = len(tensor.shape)
-    most = ([1] * rank + [2, _CORNER, _CORNER])[3:]
+    # A corner of the last two axes, two such corners along the axis before, and one along others.
+    most = ([1] * len(tensor.shape) + [2, _CORNER, _CORNER])[3:]
     box = Box([0] * len(most), map(min, most, tensor.shape))
     corner = values.preview(reader, tensor, box)
     if args.json:

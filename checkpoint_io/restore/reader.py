@@ -261,7 +261,7 @@ class Reader(abc.ABC):
         )
 
     def _resolve(self, requests: Iterable[Request], report: OnDamage) -> list[PieceRead]:
-        """Finds the pieces under each request, in file order, and reports those not there."""
+        """Finds the pieces under each request, in file order, and reports missing pieces."""
         reads = self._piece_reads(requests, report)
         self._measure({piece.shard for piece in reads} - self._stamps.keys())
         present = []

@@ -50,7 +50,7 @@ def unusual_arrays(devices: int) -> dict[str, NDArray[Any]]:
 
 
 def counting_array(devices: int) -> NDArray[np.float32]:
-    """Some 32 MiB in which adding one changes every element."""
+    """An array of about 32 MiB, with values small enough that adding 1 changes each."""
     rows = 8192 // devices * devices
     return np.arange(rows * 1024, dtype=np.float32).reshape(rows, 1024)
 

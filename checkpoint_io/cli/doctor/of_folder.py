@@ -58,7 +58,7 @@ def _round_trip(folders: Folders) -> None:
 
 
 def _replace(folders: Folders) -> None:
-    """Saves over one prefix, in as many shards and in another number, beside a reader."""
+    """Overwrites a checkpoint, with equal and unequal shard counts, while a thread reads it."""
     prefix = _save(folders, "replaced", np.zeros(_ELEMENTS, np.int32), policy=BalancedPolicy(2))
     stop, faults = threading.Event(), list[str]()
 

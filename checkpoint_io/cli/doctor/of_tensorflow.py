@@ -114,7 +114,7 @@ def _background(prefix: str, placement: Callable[[], Any], parts: int) -> None:
 
 
 def _speed(folders: Folders, device: str) -> Mapping[str, Any]:
-    """In the user's folder. Stock TensorFlow, which syncs nothing itself, runs on a local one."""
+    """Times saves and restores, and in a local folder stock TensorFlow's, with its files synced."""
     with tf.device(device):
         variables = [tf.Variable(tf.random.uniform(shape)) for shape in common.SPEED_SHAPES]
     ours, stock = Checkpoint(v=variables), tf.train.Checkpoint(v=variables)
