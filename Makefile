@@ -1,9 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/pip install
 PYTEST_FLAGS ?= -q -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint bench
+# The tests start many interpreters, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-all lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/shardwright demo
@@ -13,6 +17,9 @@ test: $(VENV)/.extra-test
 
 test-slow: $(VENV)/.extra-test
 	$(BIN)/pytest $(PYTEST_FLAGS) -m slow
+
+test-all: $(VENV)/.extra-test
+	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -29,9 +36,9 @@ bench: $(VENV)/.extra-bench
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --quiet --editable .
 	touch $@
 
 $(VENV)/.extra-%: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --quiet --editable ".[$*]"
 	touch $@

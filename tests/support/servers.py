@@ -60,6 +60,7 @@ def _with_bucket(url):
 
 @pytest.fixture(scope="session")
 def moto_server():
+    pytest.importorskip("moto")  # .ci/release has clients that are too old for it.
     port = free_port()
     with loopback.serving(
         [sys.executable, "-m", "moto.server", "-H127.0.0.1", f"-p{port}"], port
