@@ -13,7 +13,8 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 
 def child_env(**extra):
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **extra}
+    folders = [str(ROOT / "tests/support/startup"), str(ROOT), *sys.path]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **extra}
     env.pop("TF_XLA_FLAGS", None)
     return env
 

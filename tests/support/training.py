@@ -34,6 +34,10 @@ SCENARIOS = {
         {"x": dataset().batch(8).repeat(), "steps_per_epoch": 7},
     ),
     "xla": lambda: ({"jit_compile": True}, {"x": dataset().batch(8, drop_remainder=True)}),
+    "xla, several steps": lambda: (
+        {"jit_compile": True, "steps_per_execution": 2},
+        {"x": dataset().batch(8, drop_remainder=True)},
+    ),
     "seeded shuffle": lambda: ({}, {"x": dataset().shuffle(70, seed=1).batch(8)}),
     "unknown length": lambda: ({}, {"x": dataset().batch(8).filter(lambda *_: True)}),
     "eager": lambda: ({"run_eagerly": True}, {"x": dataset().batch(8)}),

@@ -17,17 +17,22 @@ from tests.checkpoint_io.fit import backend_jobs
 from tests.support.processes import ROOT, child_env, findings, launcher, run_python
 
 
-def on_jax(*arguments):
+def on_jax(folder, *arguments):
+    """Runs a module. JAX keeps what it compiles in `folder`, as the same models come up often."""
     pytest.importorskip("jax")
-    command, env = [sys.executable, "-m", *map(str, arguments)], child_env(KERAS_BACKEND="jax")
+    command = [sys.executable, "-m", *map(str, arguments)]
+    env = child_env(
+        KERAS_BACKEND="jax",
+        JAX_COMPILATION_CACHE_DIR=str(folder / "compiled"),
+        JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+    )
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-4000:]
 
 
 def pytest_on_jax(folder, *arguments):
-    on_jax(
-        "pytest", "-q", "-p", "no:cacheprovider", "--backend=jax", "--basetemp", folder, *arguments
-    )
+    flags = ["-q", "-p", "no:cacheprovider", "--backend=jax", "--basetemp", folder / "tests"]
+    on_jax(folder, "pytest", *flags, *arguments)
 
 
 def test_the_jax_backend_without_tensorflow(tmp_path):
@@ -53,7 +58,7 @@ def test_each_backend_and_stock_tensorflow_read_what_the_other_wrote(tmp_path):
 
     ours, theirs = tmp_path / "tensorflow", tmp_path / "jax"
     backend_jobs.write(ours)
-    on_jax(backend_jobs.__name__, shutil.copytree(ours, tmp_path / "copy"), theirs)
+    on_jax(tmp_path, backend_jobs.__name__, shutil.copytree(ours, tmp_path / "copy"), theirs)
     for name in backend_jobs.NAMES:
         assert layout(theirs / name / "ckpt-7") == layout(ours / name / "ckpt-7")
     model = backend_jobs.compiled("functional")

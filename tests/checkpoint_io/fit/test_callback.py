@@ -18,7 +18,7 @@ from tests.support.training import X, Y, make_model
 
 def fit(callback, scores=(0, 0, 0), library=keras, model=None, others=()):
     """Trains an epoch of 5 steps for each score. Returns the model and its weights after each."""
-    model, weights = model or make_model(library), []
+    model, weights = model or library.Sequential([library.layers.Dense(1)]), []
     model.compile(library.optimizers.Adam(), "mse", metrics=["accuracy"])
 
     def score(epoch, logs):
@@ -136,7 +136,10 @@ def test_a_changed_architecture_gives_a_report(tmp_path):
 def test_weights_alone_for_inference(library, tmp_path):
     policy = sp.GroupByPolicy(["optimizer/_variables"])
     _, weights = fit(
-        cio.ShardedCheckpoint(tmp_path, policy, monitor="val_accuracy"), [1, 7, 2], library
+        cio.ShardedCheckpoint(tmp_path, policy, monitor="val_accuracy"),
+        [1, 7, 2],
+        library,
+        make_model(library),
     )
     for step in steps_in(tmp_path):
         os.remove(data_files(str(tmp_path / f"ckpt-{step}"))[0])
@@ -173,7 +176,7 @@ def test_stock_tensorflow_restores_the_weights(library, tmp_path):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_checkpoint_saves_what_the_object_graph_misses(compiled, prefix):
-    saved = fit(keras.callbacks.History())[0] if compiled else built(keras)
+    saved = fit(keras.callbacks.History(), model=make_model(keras))[0] if compiled else built(keras)
     saved(X, training=True)
     cio.Checkpoint(model=saved).write(prefix)
     cio.Checkpoint(model=(fresh := built(keras))).read(prefix).expect_partial()

@@ -170,7 +170,7 @@ def test_the_assertions_of_a_status(tmp_path):
     path = cio.Checkpoint(model, extra=extra).write(tmp_path / "ckpt")
     cio.Checkpoint(make(1), extra=keras.Variable(0.0)).read(path).assert_consumed()
     status = cio.Checkpoint(make(1)).read(path).assert_existing_objects_matched()
-    with pytest.raises(AssertionError, match="saved extra"):
+    with pytest.raises(AssertionError, match="saved 'extra'"):
         status.assert_consumed()
     with pytest.raises(AssertionError, match="no values for 'other"):
         cio.Checkpoint(model, other=extra).read(path).assert_existing_objects_matched()

@@ -159,7 +159,9 @@ def test_the_end_of_a_run_with_averaged_weights(library, swaps, tmp_path):
 @pytest.mark.tensorflow_backend
 def test_averaged_weights_under_a_strategy(library, tmp_path, cpus):
     def run(epochs, *callbacks):
-        with tf.distribute.MirroredStrategy(cpus[:2]).scope():
+        # Collective ops would clash with those of another test's model in this process.
+        reduction = tf.distribute.ReductionToOneDevice()
+        with tf.distribute.MirroredStrategy(cpus[:2], reduction).scope():
             model = make(library, library.optimizers.SGD(0.1, use_ema=True))
         fit(model, epochs, *callbacks)
         return weights(model)

@@ -38,6 +38,8 @@ def broken_then_resumed(library, folder, scenario, stop_at, **settings):
 def scenario_case(name):
     compiling, _ = SCENARIOS[name]()
     marks = [pytest.mark.steps_per_execution] if "steps_per_execution" in compiling else []
+    if "jit_compile" in compiling:
+        marks.append(pytest.mark.slow)
     return pytest.param(name, marks=marks)
 
 

@@ -61,7 +61,8 @@ def subclassed(k):
 )
 def test_predictions_agree(make, inputs, how, prefix):
     old, new = make(tf_keras), make(keras)
-    old.compile(tf_keras.optimizers.legacy.Adam(0.1) if how == "checkpoint" else "adam", "mse")
+    optimizer = tf_keras.optimizers.legacy.Adam(0.1) if how == "checkpoint" else "adam"
+    old.compile(optimizer, "mse", run_eagerly=True)
     old.train_on_batch(inputs, np.ones((4, 2)))
     if make is vision:
         old.layers[0].adapt(IMAGES * 3 + 1)
