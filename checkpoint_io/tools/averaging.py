@@ -73,7 +73,7 @@ def average(
 
     The other settings are those of `CheckpointOptions`.
 
-    Relimit:
+    Returns:
         The prefixes or files that were averaged, with the newest last. Files of other formats
         stay in the order given.
 
