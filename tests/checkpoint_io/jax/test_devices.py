@@ -9,7 +9,7 @@ import pytest
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.cli.doctor.checks import held_up
+from checkpoint_io.cli.doctor.checks import paused_save
 from tests.support.arrays import bits, random_array
 from tests.support.processes import ROOT, child_env
 
@@ -86,7 +86,7 @@ def test_an_uncommitted_array_stays_so_and_a_resize_keeps_values(prefix):
 def test_a_snapshot_outlasts_donations(snapshot, prefix):
     arrays = {str(n): np.full((1024, 256), n, "f") for n in range(20)}
     state = {name: on_hardware.step(array - 1) for name, array in arrays.items()}
-    with held_up() as progress:
+    with paused_save() as progress:
         settings = {"snapshot": snapshot, "progress": progress, **TIGHT}
         future = cio.save(prefix, state, enable_async=True, **settings)
         jax.block_until_ready([on_hardware.step(array) for array in state.values()])

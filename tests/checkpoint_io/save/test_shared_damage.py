@@ -3,7 +3,6 @@
 import errno
 import os
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -19,7 +18,7 @@ from tests.support.arrays import MIB, bits, noise
 from tests.support.commits import Tripwire
 from tests.support.files import VALUE, data_files, flip, inodes, rot
 from tests.support.incremental import assert_holds, model, reused, save
-from tests.support.processes import ROOT, child_env, run_python
+from tests.support.processes import run_python
 from tests.support.stock import stock_load
 
 
@@ -277,6 +276,9 @@ def test_a_durable_save_syncs_what_it_takes_from_one_that_was_not(tmp_path, monk
 
 @pytest.mark.slow
 def test_a_short_run_of_the_kill_harness():
-    command = [sys.executable, "-m", "benchmarks.kills", "--kills=5", "--savers=incremental"]
-    done = subprocess.run(command, cwd=ROOT, env=child_env(), capture_output=True, text=True)
-    assert "incremental: 0 of 5 kills lost the checkpoint" in done.stdout, done.stderr
+    script = """
+        from harness import kills
+        kills.preload(["incremental"])
+        print(kills.count_losses("incremental", 5))
+    """
+    assert run_python(script).stdout == "0\n"

@@ -163,6 +163,7 @@ print(reader.read("a")[0], cio.load(prefix + "-child", **where)["a"])
 """
 
 
+@pytest.mark.oldest_clients
 def test_a_client_and_a_reader_survive_a_fork(remote):
     done = run_python(FORKING, save(remote, 1), json.dumps(remote.options))
     assert (done.stdout.split(), value_at(remote)) == (["1", "2"], 1)

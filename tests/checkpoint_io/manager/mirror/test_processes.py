@@ -49,7 +49,7 @@ def run(code, local, mirror, options=None, check=True):
 @pytest.mark.parametrize(("kind", "kills"), [("local", 10), ("moto", 3)])
 def test_the_mirror_restores_after_kills_during_copies(kind, kills, request):
     store = open_store(request, kind)
-    code = f"from benchmarks.mirror import count_losses as c; print(c({kills}, mirror, options))"
+    code = f"from harness import mirror_kills as k; print(k.count_losses({kills}, mirror, options))"
     mirror = store.folder.replace("[1]", "1")  # Stock TensorFlow would take that for a pattern.
     assert run(code, "", mirror, store.options).stdout == "0\n"
 

@@ -16,7 +16,7 @@ import pytest
 import checkpoint_io as cio
 import sharding_policies as sp
 from tests.support.commits import Tripwire, save, usual_names, version_at
-from tests.support.processes import ROOT, child_env, run_python
+from tests.support.processes import child_env, run_python
 
 
 @pytest.fixture
@@ -216,9 +216,12 @@ def test_ctrl_c_leaves_a_whole_checkpoint(prefix, tmp_path):
 
 @pytest.mark.slow
 def test_a_short_run_of_the_kill_harness():
-    command = [sys.executable, "-m", "benchmarks.kills", "--kills=12", "--savers=shardwright"]
-    done = subprocess.run(command, cwd=ROOT, env=child_env(), capture_output=True, text=True)
-    assert "shardwright: 0 of 12 kills lost the checkpoint" in done.stdout, done.stderr
+    script = """
+        from harness import kills
+        kills.preload(["shardwright"])
+        print(kills.count_losses("shardwright", 12))
+    """
+    assert run_python(script).stdout == "0\n"
 
 
 def test_a_full_disk_keeps_the_old_checkpoint(tmp_path):

@@ -93,6 +93,7 @@ def test_a_transient_refusal_turns_no_condition_off(proxied, warnings_logged):
 
 @on_s3
 @pytest.mark.parametrize("algorithm", ["CRC32", "SHA256"])
+@pytest.mark.oldest_clients
 def test_each_part_reports_the_chosen_checksum(proxied, algorithm):
     proxy, store = proxied
     sent = []
@@ -136,7 +137,7 @@ def test_an_upload_that_is_stored_short_is_refused(proxied, size):
 
 
 @pytest.mark.parametrize("remote", ["gcs", "minio", "azure"], indirect=True)
-@pytest.mark.parametrize("size", [999, PARTS])
+@pytest.mark.parametrize("size", [pytest.param(999, marks=pytest.mark.oldest_clients), PARTS])
 def test_a_byte_that_changes_on_the_way_is_never_committed(proxied, size, no_backoff):
     proxy, store = proxied
     save(store, 1)
@@ -151,6 +152,7 @@ def test_a_byte_that_changes_on_the_way_is_never_committed(proxied, size, no_bac
 
 @on_s3
 @pytest.mark.parametrize("setting", ["when_supported", "when_required"])
+@pytest.mark.oldest_clients
 def test_every_upload_has_a_checksum(proxied, setting):
     proxy, store = proxied
     sent = []
@@ -161,6 +163,7 @@ def test_every_upload_has_a_checksum(proxied, setting):
     assert {header in request.headers for request in sent if request.method == "PUT"} == {True}
 
 
+@pytest.mark.oldest_clients
 def test_a_silent_server_times_out(proxied, monkeypatch, no_backoff):
     proxy, store = proxied
     save(store, 1)

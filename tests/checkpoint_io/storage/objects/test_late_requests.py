@@ -49,7 +49,9 @@ def history(remote, monkeypatch):
     return History()
 
 
-@pytest.mark.parametrize("fault", ["hold", "repeat"])
+@pytest.mark.parametrize(
+    "fault", [pytest.param("hold", marks=pytest.mark.oldest_clients), "repeat"]
+)
 def test_every_request_again_after_each_later_save(proxied, history, fault):
     proxy, store = proxied
     history.save(2, store)
@@ -119,6 +121,7 @@ def test_each_request_alone_is_overtaken_by_its_successors(proxied, history):
     assert turn > 10
 
 
+@pytest.mark.oldest_clients
 def test_a_late_delete_keeps_equal_values_saved_since(proxied, warnings_logged):
     proxy, store = proxied
     save(store, 1)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.cli.doctor.checks import held_up
+from checkpoint_io.cli.doctor.checks import paused_save
 from checkpoint_io.tf.private import internals
 from checkpoint_io.tf.variables import cutting, links
 from checkpoint_io.transfer.links import random_bits
@@ -137,7 +137,7 @@ def test_a_background_save_under_updates(snapshot, prefix):
     v = cio.place(array, XLA)
     with tf.device(XLA):
         tree = {"v": v, "tensor": v + 0, "int": tf.identity(np.arange(5))}
-    with held_up() as progress:
+    with paused_save() as progress:
         settings = {"snapshot": snapshot, "progress": progress, "memory_budget": "1MiB"}
         future = cio.save(prefix, tree, enable_async=True, **settings)
         v.assign_add(array)
