@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import os
 import sys
@@ -63,10 +64,6 @@ class CheckpointOptions:
 
     _is_resume = False  # Set by the managers, whose restores continue a run.
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        tf = sys.modules.get("tensorflow")
-        return object.__new__(with_base(cls, tf.train.CheckpointOptions) if tf else cls)
-
     def __init__(
         self,
         experimental_io_device: str | None = None,
@@ -115,6 +112,12 @@ class CheckpointOptions:
         self.storage_options = storage_options
         self.snapshot = snapshot
         self.memory_budget = settings_of(self).budget.total
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        tf = sys.modules.get("tensorflow")
+        return object.__new__(with_base(cls, tf.train.CheckpointOptions) if tf else cls)
+
+    functools.update_wrapper(__new__, __init__, assigned=())  # For the signature that `help` shows.
 
     @property
     def policy(self) -> AnyPolicy:

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from checkpoint_io.api import frameworks
 from checkpoint_io.bundle import state_file
 from checkpoint_io.errors import explained
-from checkpoint_io.keras.objects import AnyCheckpoint, Status
+from checkpoint_io.keras.objects import AnyCheckpoint, Objects, Status
 from checkpoint_io.options import AnyOptions, copy_options
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.classes import with_base
 from checkpoint_io.storage import Location, PathLike, locate
 
 _counting = threading.RLock()  # Held while a checkpoint's `save_counter` moves.
+_UNDECIDED = "_undecided"  # An attribute of a checkpoint that holds no framework's object yet.
+
+
+@dataclasses.dataclass
+class _Attributes:
+    """What has been set on such a checkpoint, to be set again if it changes its framework."""
+
+    values: dict[str, Any]
 
 
 class Checkpoint:
@@ -31,28 +41,60 @@ class Checkpoint:
 
     Args:
         root: An object whose attributes become the checkpoint's own.
-        **kwargs: The objects to save, by name. With none, Keras's backend chooses the framework.
+        **kwargs: The objects to save, by name. More may be set as attributes. The first object
+            of a framework decides which framework the checkpoint serves.
 
     Raises:
         ValueError: If an object cannot be saved, or the objects are of two frameworks.
     """
 
-    # The methods use no state of their own and no `super`, so a manager can lend them to any
-    # checkpoint object.
+    # The public methods use no state of their own and no `super`, so a manager can lend them to
+    # any checkpoint object.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        earlier = cls.__mro__[: cls.__mro__.index(Checkpoint)]
+        if any(base.__module__.startswith("tensorflow.") for base in earlier):
+            raise TypeError(
+                f"List checkpoint_io.Checkpoint first among the bases of {cls.__name__}, or "
+                "TensorFlow's methods would hide ours."
+            )
 
     def __init__(self, root: Any = None, **kwargs: Any) -> None:
         set_by_subclass = dict(vars(self))
-        base = frameworks.objects_for([root, kwargs, set_by_subclass]).checkpoint_base
+        given = [root, kwargs, set_by_subclass]
+        self._set_up(frameworks.objects_for(given), root, kwargs, set_by_subclass)
+        if root is None and frameworks.adapter_needed_by(given) is None:
+            vars(self)[_UNDECIDED] = _Attributes({**kwargs, **set_by_subclass})
+
+    def _set_up(
+        self, objects: Objects, root: Any, kwargs: Mapping[str, Any], attributes: Mapping[str, Any]
+    ) -> None:
+        """Makes this an instance of a framework's class, which then tracks the attributes."""
         vars(self).clear()
-        self.__class__ = with_base(type(self), base)
-        base.__init__(self, root, **kwargs)
-        for name, value in set_by_subclass.items():
-            setattr(self, name, value)  # Only now does the framework track it.
+        object.__setattr__(self, "__class__", with_base(type(self), objects.checkpoint_base))
+        # Any other base of a subclass is the subclass's to initialize.
+        bases = type(self).__mro__[type(self).__mro__.index(Checkpoint) + 1 :]
+        base: Any = next(base for base in bases if issubclass(base, objects.checkpoint_base))
+        base.__init__(self, *([] if root is None else [root]), **kwargs)
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        undecided = vars(self).get(_UNDECIDED)
+        if undecided is not None:
+            objects = frameworks.adapter_needed_by(value)
+            if objects is None:
+                undecided.values[name] = value
+            elif isinstance(self, objects.checkpoint_base):
+                del vars(self)[_UNDECIDED]
+            else:
+                self._set_up(objects, None, {}, undecided.values)
+        super().__setattr__(name, value)
 
     if TYPE_CHECKING:  # The objects and `save_counter` are attributes.
 
         def __getattr__(self, name: str) -> Any: ...
-        def __setattr__(self, name: str, value: Any) -> None: ...
 
     def save(self, file_prefix: PathLike, options: AnyOptions = None) -> str:
         """Saves to `file_prefix` with the next `save_counter` appended.
@@ -98,7 +140,7 @@ class Checkpoint:
             return objects.run_save(lambda: objects.write(self, file_prefix, own))
 
     def read(self, save_path: PathLike | None, options: AnyOptions = None) -> Status:
-        """Restores the objects that exist, and arranges for the others to be restored when made.
+        """Restores the objects that exist. On TensorFlow, later ones are restored when made.
 
         Args:
             save_path: A prefix that `write` or `save` returned, or None to restore nothing.
@@ -113,6 +155,7 @@ class Checkpoint:
             CheckpointError: If there is no checkpoint, or it cannot be read.
         """
         objects, own = frameworks.objects_of(self), copy_options(options)
+        vars(self).pop(_UNDECIDED, None)  # Another framework would lose the deferred restores.
         with objects.errors():
             background.wait()
             if save_path is None:

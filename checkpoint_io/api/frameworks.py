@@ -37,15 +37,22 @@ def _stands_for_jax(value: Like) -> bool:
 
 
 def objects_for(given: object) -> Objects:
-    """The adapter for some objects, in any nesting of containers. With none, Keras's backend's."""
+    """The adapter for some objects, in any nesting of containers, or else the likeliest one."""
+    if (objects := adapter_needed_by(given)) is not None:
+        return objects
+    is_on_jax = (backend_name() or os.environ.get("KERAS_BACKEND")) == "jax"
+    if is_on_jax and sys.modules.get("tensorflow") is None:
+        return _jax_objects()
+    return _tensorflow_objects()
+
+
+def adapter_needed_by(given: object) -> Objects | None:
+    """The adapter for some objects, or None if they hold nothing of any framework."""
     leaves = list(leaves_in(given))
     if any(map(_is_off_tensorflow, leaves)) and backend_name() != "tensorflow":
         require_supported_backend()
         return _jax_objects()
-    is_on_jax = (backend_name() or os.environ.get("KERAS_BACKEND")) == "jax"
-    if is_on_jax and not any(map(is_trackable, leaves)):
-        return _jax_objects()
-    return _tensorflow_objects()
+    return _tensorflow_objects() if any(map(is_trackable, leaves)) else None
 
 
 def _is_off_tensorflow(obj: object) -> bool:

@@ -84,13 +84,16 @@ class CheckpointManager:
     def _attach(
         self, checkpoint: AnyCheckpoint, manager: Manager, options: CheckpointOptions
     ) -> None:
-        self._objects = frameworks.objects_for(checkpoint)
         # It shares no state with TensorFlow's class, from which it derives only to pass for one.
-        self.__class__ = with_base(type(self), self._objects.manager_base)
+        self.__class__ = with_base(type(self), frameworks.objects_for(checkpoint).manager_base)
         self._checkpoint, self._manager, self._options = checkpoint, manager, options
         self._checkpoint_prefix = os.path.join(manager.directory, manager.name)
         self._step_counter = self._checkpoint_interval = self._init_fn = None
         self._last_checkpoint_step = None
+
+    @property
+    def _objects(self) -> Objects:
+        return frameworks.objects_for(self._checkpoint)  # An empty checkpoint may yet change it.
 
     @property
     def checkpoint(self) -> AnyCheckpoint:

@@ -7,10 +7,10 @@ import importlib
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET
-from sharding_policies.errors import PrintableError
+from sharding_policies.errors import PrintableError, printable
 from sharding_policies.sizes import parse_size
 
 _PATH = (
@@ -103,9 +103,14 @@ def _add_rules(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--drop-optimizer", action="store_true", help="leave out optimizer state")
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may quote an argument.
+
+
 def build_parser() -> argparse.ArgumentParser:
     """The parser. Each command sets `run`, which returns whether all is well."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="shardwright",
         description="See, check and reshard TensorFlow checkpoints, without TensorFlow.",
         epilog="Exit codes: 0 fine, 1 damage or a difference, 2 bad use or unreadable input.",

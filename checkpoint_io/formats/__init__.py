@@ -68,6 +68,9 @@ def checkpoint_in(folder: Location, names: Collection[str]) -> str | None:
     indexes = [name for name in names if name.endswith(safetensors_files.INDEX_ENDING)]
     found = sorted(indexes or [name for name in names if name.endswith(safetensors_files.ENDING)])
     if len(found) == 1:
+        if safetensors_files.is_one_of_several(found[0]):
+            message = f"{folder.path} has {found[0]}, but neither the other shards nor their index."
+            raise CheckpointError(message, Fault.MISSING)
         return os.path.join(folder.path, found[0])
     if format_of(folder):
         return folder.path

@@ -83,7 +83,10 @@ def _unpack(
         shape, by_columns, stored = _header(packed, member.filename)
         if stored.kind not in "biufc" or stored.name not in dtypes.BY_NAME:
             why = ", which would need pickle" if stored.hasobject else ""
-            message = f"{member.filename} has the dtype {stored}{why}. Only numbers are read."
+            message = (
+                f"{files.source.path} holds {member.filename} with the dtype {stored}{why}. Only "
+                "an archive of numbers can be read."
+            )
             raise CheckpointError(message, Fault.DTYPE)
         tensor = raw.raw_tensor(key, dtypes.BY_NAME[stored.name], shape, number, 0)
         if tensor.nbytes == member.file_size - packed.tell():

@@ -115,7 +115,7 @@ class Files:
         self.paths: list[str] = []
         self.stamps: dict[int, Stamp] = {}
         self.is_closed = False
-        self._source, self._scratch, self._folder = source, scratch, ""
+        self.source, self._scratch, self._folder = source, scratch, ""
 
     def add(self, place: Location) -> int:
         """Returns a file's number, and lists the file if it is new."""
@@ -127,7 +127,7 @@ class Files:
     @contextlib.contextmanager
     def unpacking(self, nbytes: int) -> Iterator[tuple[int, IO[bytes]]]:
         """A new temporary file and its number, for values that cannot be read where they lie."""
-        source = self._source.path
+        source = self.source.path
         if scheme_of(source):
             message = f"{source} holds packed values, which need a local path. Download it first."
             raise CheckpointError(message, Fault.BAD_PATH)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import pathlib
+import re
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -44,6 +45,12 @@ _NAMES = {
     _FLOAT4: "F4",
 }
 _DTYPES = {theirs: dtypes.BY_NAME[ours] for ours, theirs in _NAMES.items()}
+
+
+def is_one_of_several(name: str) -> bool:
+    """Whether a file's name says that it is one shard of a larger model."""
+    found = re.search(r"-\d+-of-0*(\d+)\.safetensors$", name)
+    return found is not None and found[1] != "1"
 
 
 class _Entry(msgspec.Struct):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from checkpoint_io import formats
 from checkpoint_io.arrays import Array
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault
@@ -153,10 +154,13 @@ def _open_unless_v1(prefix: str, options: CheckpointOptions) -> Reader | None:
         return open_prefix(prefix, settings_of(options))
     except CheckpointError as error:
         is_part = prefix.endswith(".index") or ".data-" in os.path.basename(prefix)
-        is_file = os.path.isfile(locate(prefix, options.storage_options).path)
-        if error._fault is Fault.MISSING and is_file and not is_part:
-            return None
-        raise
+        location = locate(prefix, options.storage_options)
+        if error._fault is not Fault.MISSING or is_part or not os.path.isfile(location.path):
+            raise
+    # For a file of a format that we know, this raises an error that says how to load it.
+    return (
+        formats.open_bundle(location, settings_of(options)) if formats.format_of(location) else None
+    )
 
 
 TENSORFLOW_OBJECTS = TensorFlowObjects()

@@ -25,6 +25,7 @@ from checkpoint_io.keras.private.layers import (
 from checkpoint_io.keras.private.optimizers import has_listed_slots, owners_in, trained_by
 from checkpoint_io.keras.private.tracking import (
     ANY_CONTAINER,
+    Root,
     is_keras_state,
     leaves_in,
     members_of,
@@ -98,7 +99,7 @@ def require_reachable(
     for path, holder in holders:
         for name, member in members_of(holder):
             if not (is_node(member) and isinstance(name, str)):
-                if any(map(is_state, leaves_in(member))):
+                if any(is_state(leaf) or isinstance(leaf, Root) for leaf in leaves_in(member)):
                     unreachable.append(f"{path}{name}")
             elif id(member) not in seen and _may_hold_user_objects(member, enters_all):
                 seen.add(id(member))
@@ -109,7 +110,7 @@ def require_reachable(
             f"A checkpoint cannot reach the state in {names}. It takes "
             "layers, optimizers and variables of one framework, in plain lists, tuples and dicts "
             "with text for keys. For a metric, pass list(metric.variables). For arrays, use a "
-            "TreeManager."
+            "TreeManager. Two frameworks need two checkpoints."
         )
 
 

@@ -110,6 +110,12 @@ def test_a_prefix_with_an_index_is_a_bundle_whatever_its_ending(name):
     assert all_bits(cio.load(name)) == all_bits(ARRAYS)
 
 
+def test_a_folder_with_one_shard_of_several_is_refused():
+    write("model-00001-of-00002.safetensors")
+    with pytest.raises(cio.CheckpointError, match="neither the other shards"):
+        cio.load(".")
+
+
 def test_a_folder_of_unrelated_safetensors_is_refused():
     write("a.safetensors")
     write("b.safetensors")
