@@ -123,8 +123,8 @@ class Matcher:
     def mismatch(self, key: str, problem: str) -> None:
         """Records a stored tensor that does not fit, which `skip_mismatch` allows."""
         if self.skip_mismatch:
-            self._skipped[key] = problem
-        else:
+            self._skipped.setdefault(key, problem)
+        elif key not in self._problems:
             self.refuse(key, f"{problem}. RestoreRules(skip_mismatch=True) leaves it as it is")
 
     def refuse(self, key: str, problem: str) -> None:

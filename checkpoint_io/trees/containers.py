@@ -25,7 +25,6 @@ class Container(NamedTuple):
     children: Sequence[PyTree]
     rebuild: Callable[[list[PyTree]], PyTree]
     is_positional: bool = False
-    subset: Callable[[dict[Any, Any]], Any] | None = None  # Makes a mapping of any of the names.
 
 
 def split(value: PyTree) -> Container | None:
@@ -48,15 +47,12 @@ def _mapping(value: Mapping[Any, Any]) -> Container:
     registered = None if is_builtin else _by_jax(value) or _by_optree(value)
     if registered and not registered.is_positional:
         return registered
-
-    subset = functools.partial(_with_items, value, bool(registered))
     names = list(value)
-    return Container(
-        names,
-        [value[name] for name in names],
-        lambda children: subset(dict(zip(names, children, strict=True))),
-        subset=subset,
-    )
+
+    def rebuild(children: list[PyTree]) -> PyTree:
+        return _with_items(value, bool(registered), dict(zip(names, children, strict=True)))
+
+    return Container(names, [value[name] for name in names], rebuild)
 
 
 def _with_items(value: Mapping[Any, Any], is_registered: bool, items: dict[Any, Any]) -> PyTree:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 from checkpoint_io.arrays import Array, Arrays, ArraysFor, Like, is_tensorflow
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.bundle.variants import Variant
 from checkpoint_io.errors import Fault, MismatchError
 from checkpoint_io.restore.matching import Matcher
@@ -21,6 +22,7 @@ from checkpoint_io.trees.tree import Tree
 from sharding_policies import TensorInfo, dtypes, limits
 
 _NUMBER = re.compile(r"(?<![^/])[0-9]{1,20}(?![^/])")
+_PYTHON_DTYPES = ("int64", "float64", "complex128")  # What Python's numbers are stored as.
 
 
 class LikeTree:
@@ -42,6 +44,13 @@ class LikeTree:
         self._refuse_short_sequences()
         self._refuse_fewer_layers()
         self._explain_stacks()
+
+    def refuse_unused(self) -> None:
+        """Refuses the stored leaves that the tree has no place for, which a resume would lose."""
+        problem = "saved, but `like` has no place for it. Add one, or name it in exclude="
+        for key in self._unused_keys:
+            if key != OBJECT_GRAPH_KEY:
+                self._matcher.mismatch(key, problem)
 
     def target(self, key: str) -> ArrayTarget:
         """The target whose `array` gets the values of a leaf."""
@@ -89,6 +98,8 @@ class LikeTree:
             if not like and stored and stored.shape:  # An empty list takes what was saved.
                 return self._matcher.match(key)
             like = _tensor_info(like)
+        if stored is None and not isinstance(like, plain.SCALARS) and not hasattr(like, "dtype"):
+            return self._matcher.match(key)  # A leaf of any type may be skipped.
         is_int = isinstance(like, int) and not isinstance(like, bool)
         dtype, shape = describe(key, 0 if is_int else like)
         if stored and _holds_variants(like) and stored.dtype.name == "variant":
@@ -99,7 +110,10 @@ class LikeTree:
                 kinds.add("string")
             dtype = stored.dtype if plain.kind_of(stored.dtype) in kinds else dtype
         has_values = hasattr(like, "__array__") or is_tensorflow(like)
-        return self._matcher.match(key, dtype, shape, has_values=has_values and not is_weak)
+        may_cast = stored is not None and not stored.shape and _takes_number(dtype, stored.dtype)
+        return self._matcher.match(
+            key, dtype, shape, has_values=has_values and not is_weak, may_cast=may_cast
+        )
 
     def _refuse_short_sequences(self) -> None:
         """Refuses a sequence that has shrunk, whose elements could get their neighbours' values."""
@@ -155,10 +169,18 @@ def describe(key: str, value: Like) -> tuple[dtypes.DType, Sequence[int | None]]
     """The dtype and shape of anything that has them, or of a Python scalar."""
     if isinstance(value, plain.SCALARS):
         value = np.asarray(value)
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        raise TypeError(f"{key!r} needs a shape and a dtype, but is a {type(value).__name__}.")
     try:
         return dtypes.lookup(value.dtype), tuple(value.shape)
-    except (AttributeError, TypeError, ValueError) as error:
+    except (TypeError, ValueError) as error:
         raise TypeError(f"{key!r} needs a shape and a dtype: {error}.") from None
+
+
+def _takes_number(wanted: dtypes.DType, stored: dtypes.DType) -> bool:
+    """Whether a stored scalar may be a Python number that a scalar of `wanted` can stand for."""
+    kinds = plain.kind_of(stored), plain.kind_of(wanted)
+    return stored.name in _PYTHON_DTYPES and (kinds[0] == kinds[1] or kinds == ("int", "float"))
 
 
 def _holds_variants(value: Like) -> bool:

@@ -58,6 +58,8 @@ class TreeState(Savable, Restorable):
             for match in filter(None, map(matcher.match, matcher.available)):
                 self._targets[match.key] = NewArray(match, match.box)
         elif not dry_run:
+            if options._is_resume:
+                self._like.refuse_unused()
             matcher.finish()  # A target may refuse its match too, and would hide the other faults.
             self._targets = {key: self._like.target(key) for key in self._like.matches}
         return list(self._targets.values())

@@ -12,7 +12,6 @@ from checkpoint_io.trees.containers import PyTree
 
 # Whether a container, given with its key, is to be taken as one tensor.
 IsTensor = Callable[[str, PyTree], bool]
-_ABSENT = object()
 
 
 def _is_plain(_: str, value: PyTree) -> bool:
@@ -72,22 +71,16 @@ class Tree:
         return key
 
     def rebuilt(self, values: Mapping[str, Like]) -> PyTree:
-        """The tree's containers, with other leaves by key.
+        """The tree's containers, with other leaves by key. A leaf with no value stays as it is."""
 
-        A leaf with no value is left out if only plain mappings lead to it, and else stays as it is.
-        """
+        def build(part: _Branch) -> PyTree:
+            children = [
+                values.get(child, given) if isinstance(child, str) else build(child)
+                for child, given in zip(part.children, part.container.children, strict=True)
+            ]
+            return part.container.rebuild(children)
 
-        def build(part: _Branch | str, may_omit: bool) -> PyTree:
-            if isinstance(part, str):
-                return values.get(part, _ABSENT if may_omit else self.leaves[part])
-            container, may_omit = part.container, may_omit and part.container.subset is not None
-            children = [build(child, may_omit) for child in part.children]
-            if container.subset is None or container.names is None:
-                return container.rebuild(children)
-            pairs = zip(container.names, children, strict=True)
-            return container.subset({name: child for name, child in pairs if child is not _ABSENT})
-
-        return build(self._root, True)
+        return build(self._root)
 
 
 def _joined(key: str | None, name: Any) -> str:

@@ -203,11 +203,11 @@ def test_what_may_differ(prefix):
     )
 
 
-def test_what_rules_leave_out_stays_in_a_fixed_structure(prefix):
+def test_what_rules_leave_out_keeps_its_value(prefix):
     cio.save(prefix, {"m": Moments({"a": 1, "b": 2}, 3), "l": [np.ones(1)] * 2, "x": 4})
     like = {"m": Moments({"a": 0, "b": 0}, 0), "l": [np.zeros(1)], "x": 0}
     loaded = cio.load(prefix, like, rules=cio.RestoreRules(exclude=["m/count/b", "l/1", "x"]))
-    assert loaded == {"m": Moments({"a": 1, "b": 0}, 3), "l": [1]}
+    assert loaded == {"m": Moments({"a": 1, "b": 0}, 3), "l": [1], "x": 0}
 
 
 def test_anything_with_a_shape_and_a_dtype_is_still_a_leaf(prefix):

@@ -120,9 +120,8 @@ def test_like_checks_and_explains_everything_at_once(prefix):
     assert report.renamed == {"layer/kernel": "layer/kernal"}
     assert report.cast == {"layer/scale": ("float32", "float16")}
     assert report.resized == {"layer/bias": ((3,), (4,))}
-    assert cio.load(prefix, like, rules=Rules(include="scale", cast=True)) == {
-        "layer": {"scale": 1}
-    }
+    loaded = cio.load(prefix, like, rules=Rules(include="scale", cast=True))["layer"]
+    assert loaded["scale"] == 1 and loaded["bias"] is like["layer"]["bias"]
 
 
 def test_keeping_needs_present_values(prefix):
