@@ -27,7 +27,8 @@ class RestoreRules:
             entry applies. Text replaces whole components of the key ("/" ties it to the start);
             a compiled regular expression replaces as `re.sub` does.
         cast: True converts to each target's dtype. A dtype converts all floating-point tensors
-            to it. A mapping gives a dtype for each selector. Values convert as in NumPy.
+            to it. A mapping gives a dtype for each selector. Values are rounded, and a cast that
+            would wrap one or make it infinite is refused.
         resize: Allows another shape of the same rank. Elements keep their index, and new ones
             are "zeros" or "keep" their current values.
         skip_mismatch: Leaves a weight with no partner of its shape as it is, and reports it.

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from checkpoint_io.bundle import checksums, strings, variants
 from checkpoint_io.bundle.entries import StoredPiece
 from checkpoint_io.bundle.table import ReadAt
-from checkpoint_io.errors import Fault, FormatError
+from checkpoint_io.errors import Fault, FormatError, MismatchError
+from checkpoint_io.restore import casts
 from checkpoint_io.restore.ranges import Chunk, Destination, PieceRead, StringSink
 from checkpoint_io.runtime.parallel import Bytes, Scratch, SmallStepLock
 from checkpoint_io.runtime.settings import Meter
@@ -276,7 +277,11 @@ def _decode_numbers(chunk: Chunk, data: Bytes, on_failure: OnFailure) -> None:
         return
     if chunk.direct is None and any(wanted.out is not None for wanted in chunk.destinations):
         runs = [read.piece.box] if data.size == read.piece.size else chunk.runs()
-        _deliver(data.view(read.tensor.dtype.numpy), runs, chunk.destinations)
+        try:
+            _deliver(data.view(read.tensor.dtype.numpy), runs, chunk.destinations)
+        except OverflowError as error:
+            message = f"{read.tensor.info().name} cannot be cast: {error}. Use a wider dtype."
+            raise MismatchError(message, Fault.DTYPE) from None
 
 
 def _is_intact(chunk: Chunk, data: Bytes) -> bool:
@@ -293,10 +298,10 @@ def _deliver(
             if out is None:
                 continue
             if box is run or box == run:
-                _convert(values, out)
+                casts.convert(values, out)
             elif shared := geometry.intersect(run, box):
                 part = values[geometry.index_in(shared, run)]
-                _convert(part, out[geometry.index_in(shared, box)])
+                casts.convert(part, out[geometry.index_in(shared, box)])
 
 
 def _deliver_strings(
@@ -316,12 +321,6 @@ def _deliver_strings(
                 elif out is not None:
                     out[geometry.index_in(shared, box)] = objects(part.elements(), shared.shape)
         first += run.size
-
-
-def _convert(values: NDArray[Any], out: NDArray[Any]) -> None:
-    if values.dtype != out.dtype and not np.can_cast(values.dtype, out.dtype, "unsafe"):
-        values = values.astype(np.float32)  # Some narrow types have no cast to each other.
-    np.copyto(out, values, casting="unsafe")
 
 
 def _bounds(boxes: Sequence[Box]) -> Box:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from checkpoint_io.bundle.strings import MAX_COPIED
 from checkpoint_io.errors import CheckpointError
+from checkpoint_io.restore import casts
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.parallel import run_jobs
 from checkpoint_io.runtime.settings import Meter
@@ -52,6 +53,7 @@ def fill_live(reader: Reader, targets: Sequence[Target]) -> None:
     """Fills targets that are in use. An error says which of them have changed."""
     changed: list[Target] = []
     try:
+        _check_casts(reader, targets)
         with _filling:
             fill(reader, targets, verifies_first(reader), changed)
     except BaseException as error:
@@ -62,6 +64,15 @@ def fill_live(reader: Reader, targets: Sequence[Target]) -> None:
         outcome = f"These were changed, and may hold wrong values: {', '.join(keys)}."
         last = f"{error.lines[-1]} {outcome if keys else 'No variable was changed.'}"
         raise type(error)([*error.lines[:-1], last], error._fault) from error.__cause__
+
+
+def _check_casts(reader: Reader, targets: Sequence[Target]) -> None:
+    """Tries each narrowing cast, so that one that overflows is refused before anything changes."""
+    for match, box in (part for target in targets for part in target.parts):
+        stored = match.stored.dtype
+        if match.dtype is not stored and casts.may_overflow(stored.numpy, match.dtype.numpy):
+            for _ in stream(reader, match, box, reader.settings.budget.batch, None):
+                pass
 
 
 def fill(reader: Reader, targets: Sequence[Target], verify: bool, changed: list[Target]) -> None:

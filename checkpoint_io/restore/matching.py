@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
@@ -21,6 +23,11 @@ from sharding_policies.tensors import TensorInfo
 
 # Finding a similar key compares it with every key, so the comparisons are limited.
 _MAX_COMPARISONS = 50_000
+_SCALE = re.compile(r"(.+)_scales?(_inv)?", re.DOTALL)
+_QUANTIZED = (
+    ". Only one side is quantized, and a cast would ignore the scales. Restore into a model that "
+    "is quantized as the saved one was"
+)
 
 
 class Matcher:
@@ -28,6 +35,7 @@ class Matcher:
 
     Attributes:
         available: The stored tensors that the rules select, by their key after renaming.
+        converts_floats: Whether one floating-point dtype converts to another without a rule.
     """
 
     def __init__(self, reader: Reader, rules: RestoreRules | None) -> None:
@@ -39,6 +47,7 @@ class Matcher:
         self._comparisons = 0
         self._skipped: dict[str, str] = {}
         self._warned: set[str] = set()
+        self.converts_floats = self.has_refusals = False
         self.skip_mismatch = rules is not None and rules.skip_mismatch
         self.available = dict(reader.tensors) if rules is None else self._select(rules)
 
@@ -79,11 +88,18 @@ class Matcher:
             return None
         rules = self._rules
         cast_to = rules._cast_for(stored.info()) if rules else None
-        dtype = dtype or cast_to or stored.dtype
+        is_wanted, dtype = dtype is not None, dtype or cast_to or stored.dtype
         full = _full_shape(shape, stored.shape)
         problems = []
         if dtype is not stored.dtype:
             allowed = may_cast or bool(rules and (rules.cast is True or cast_to is dtype))
+            are_floats = "float" in dtype.name and "float" in stored.dtype.name
+            allowed = allowed or (self.converts_floats and are_floats)
+            if is_wanted and self._changes_quantization(stored, dtype):
+                self.refuse(
+                    key, f"saved as {stored.dtype.name}, but wanted as {dtype.name}{_QUANTIZED}"
+                )
+                return None
             problems.append((_dtype_problem(stored.dtype, dtype, allowed), Fault.DTYPE))
         if full != stored.shape:
             resize = rules.resize if rules else None
@@ -97,6 +113,21 @@ class Matcher:
         keeps = rules is not None and rules.resize == "keep"
         self._matches[key] = match = Match(key, stored, dtype, full, keeps)
         return match
+
+    def _changes_quantization(self, stored: StoredTensor, wanted: DType) -> bool:
+        """Whether a cast would part quantized values from their scales, or would need scales."""
+        if _is_quantized(stored.dtype) == _is_quantized(wanted):
+            return False
+        self.reader.attach_names()
+        if _is_quantized(wanted):
+            return bool(stored.label.name) and "float" in stored.dtype.name
+        return "float" in wanted.name and _name_of(stored) in self._scaled_names
+
+    @functools.cached_property
+    def _scaled_names(self) -> set[str]:
+        """The names of the tensors that are stored with a scale, as `kernel` has `kernel_scale`."""
+        found = (_SCALE.fullmatch(_name_of(tensor)) for tensor in self.reader.tensors.values())
+        return {match[1] for match in found if match}
 
     def match_all(self) -> list[Match]:
         """Takes every tensor that the rules select, as it is stored or cast."""
@@ -125,12 +156,14 @@ class Matcher:
         if self.skip_mismatch:
             self._skipped.setdefault(key, problem)
         elif key not in self._problems:
-            self.refuse(key, f"{problem}. RestoreRules(skip_mismatch=True) leaves it as it is")
+            self._matches.pop(key, None)
+            advice = "RestoreRules(skip_mismatch=True) leaves it as it is"
+            self._problems[key] = f"{problem}. {advice}", Fault.SHAPE
 
     def refuse(self, key: str, problem: str) -> None:
         """Records a mismatch that no rule allows."""
         self._matches.pop(key, None)
-        self._problems[key] = problem, Fault.SHAPE
+        self._problems[key], self.has_refusals = (problem, Fault.SHAPE), True
 
     def closest_key(self, key: str) -> str | None:
         """A similar key, by preference one that no target has taken."""
@@ -207,6 +240,14 @@ class Matcher:
 
 def _stem(key: str) -> str:
     return key.removesuffix(VALUE_SUFFIX)
+
+
+def _name_of(tensor: StoredTensor) -> str:
+    return tensor.label.name or _stem(tensor.key)
+
+
+def _is_quantized(dtype: DType) -> bool:
+    return dtype.itemsize == 1 and dtype.name != "bool"
 
 
 def _full_shape(shape: Sequence[int | None] | None, stored: tuple[int, ...]) -> tuple[int, ...]:

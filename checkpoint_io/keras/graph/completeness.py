@@ -80,6 +80,8 @@ def require_complete(loader: Loader, weights_only: bool) -> None:
     so may all but the weights of the root's child `model`.
     """
     graph, matcher, unpaired = loader.graph, loader.matcher, unpaired_in(loader)
+    if matcher.has_refusals:
+        matcher.finish()
     slots = loader.keras.slots if loader.keras else None
     optional_keys = graphs.keys_of(graph, slots.unused_slots if slots else ())
     required = [

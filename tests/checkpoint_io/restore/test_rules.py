@@ -212,3 +212,52 @@ def test_tf1_checkpoints(prefix):
 def test_a_rule_that_matches_nothing_warns(prefix, warnings_logged):
     cio.load(cio.save(prefix, {"w": 1}), rules=Rules(exclude="optimiser"))
     assert warnings_logged() == ["The restore rule 'optimiser' matches no key."]
+
+
+@pytest.mark.parametrize(
+    ("value", "target"),
+    [
+        (np.float32(1e5), "float16"),
+        (np.float32(500), "float8_e4m3fn"),
+        (np.float64(1e300), "bfloat16"),
+        (np.int32(70000), "float16"),
+        (np.int64(2**31), "int32"),
+        (np.int8(-1), "uint8"),
+        (np.int8(8), "int4"),
+        (np.float32(np.nan), "int32"),
+        (np.float64(2**63), "int64"),
+    ],
+)
+def test_a_cast_that_would_destroy_a_value_is_refused(value, target, prefix):
+    cio.save(prefix, {"w": np.array([1, value], value.dtype)})
+    rules = Rules(cast={"w": target})
+    with pytest.raises(cio.MismatchError, match=f"w cannot be cast: {target} cannot hold"):
+        cio.load(prefix, rules=rules)
+    with pytest.raises(cio.MismatchError, match="cannot be cast"):
+        cio.reshard(prefix, prefix, rules=rules, overwrite=True)
+    assert cio.load(prefix)["w"].dtype == value.dtype
+
+
+def test_a_cast_keeps_values_that_were_not_finite(prefix):
+    cio.save(prefix, {"w": np.array([np.inf, np.nan, 0.1], "f")})
+    loaded = cio.load(prefix, rules=Rules(cast="float16"))["w"]
+    np.testing.assert_array_equal(loaded, np.array([np.inf, np.nan, 0.1], "float16"))
+
+
+def test_an_overflow_is_found_before_any_variable_changes(prefix):
+    values = np.ones(1 << 20, "f")
+    values[-1] = 1e5
+    cio.Checkpoint(a=tf.Variable(1.0), b=tf.Variable(values)).write(prefix)
+    a, b = tf.Variable(0.0), tf.Variable(tf.zeros([1 << 20], tf.float16))
+    with pytest.raises(cio.MismatchError, match="No variable was changed"):
+        read(prefix, Rules(cast=True), a=a, b=b)
+    assert not a.numpy() and not b.numpy().any()
+
+
+def test_quantized_values_are_not_parted_from_their_scales(prefix):
+    cio.save(
+        prefix, {"w": np.ones(2, "int8"), "w_scale": np.ones(2), "pixels": np.ones(2, "uint8")}
+    )
+    with pytest.raises(cio.MismatchError, match=r"w: .*quantized"):
+        cio.load(prefix, {"w": np.zeros(2)}, rules=Rules(cast=True, skip_mismatch=True))
+    assert cio.load(prefix, {"pixels": np.zeros(2)}, rules=Rules(cast=True))["pixels"].all()

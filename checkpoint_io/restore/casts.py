@@ -1,0 +1,48 @@
+"""Converts stored values to another dtype, and refuses those that the dtype cannot hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def may_overflow(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
+    """Whether some value of the stored dtype may lie outside the range of the wanted one."""
+    is_record = bool(stored.names or wanted.names)  # As qint8 is, which is only ever copied.
+    if stored == wanted or wanted.kind == "b" or is_record:
+        return False
+    # NumPy cannot be trusted on the narrow types that ml_dtypes adds, unless they are widened.
+    is_native = wanted.type.__module__ == "numpy"
+    return not (is_native and wanted.itemsize > 2 and np.can_cast(stored, wanted))
+
+
+def convert(values: NDArray[Any], out: NDArray[Any]) -> None:
+    """Copies values with rounding. Raises `OverflowError` if one would wrap or become infinite."""
+    if values.dtype == out.dtype:
+        np.copyto(out, values)
+        return
+    is_checked = values.size > 0 and may_overflow(values.dtype, out.dtype)
+    if not np.can_cast(values.dtype, out.dtype, "unsafe"):
+        values = values.astype(np.float32)  # Some narrow types have no cast to each other.
+    with np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(out, values, casting="unsafe")
+        lost = _first_lost(values, out) if is_checked else None
+    if lost is not None:
+        raise OverflowError(f"{out.dtype.name} cannot hold {lost}")
+
+
+def _first_lost(values: NDArray[Any], out: NDArray[Any]) -> object:
+    """A value that the cast into `out` has destroyed, or None."""
+    if "int" in out.dtype.name:
+        import ml_dtypes
+
+        limits = ml_dtypes.iinfo(out.dtype)  # type: ignore[no-untyped-call]
+        extremes = np.asarray(values.min()).item(), np.asarray(values.max()).item()
+        return next((v for v in extremes if not limits.min - 1 < v < limits.max + 1), None)
+    is_finite = np.isfinite(out)
+    if is_finite.all():
+        return None
+    lost = values[np.isfinite(values) & ~is_finite]
+    return lost[0] if lost.size else None
