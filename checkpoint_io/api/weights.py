@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Literal
 
@@ -10,17 +11,17 @@ from checkpoint_io.api import frameworks
 from checkpoint_io.api.checkpoint import Checkpoint
 from checkpoint_io.api.manager import open_manager
 from checkpoint_io.bundle import entries
-from checkpoint_io.errors import CheckpointError, Fault
+from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.formats.keras_files import KerasReader
-from checkpoint_io.keras.private.layers import is_keras3_layer
+from checkpoint_io.keras.private.layers import is_built, is_keras3_layer
 from checkpoint_io.keras.types import Layer
-from checkpoint_io.keras.weights import from_h5, keras2, keras2_h5
-from checkpoint_io.keras.weights.assigning import assign
+from checkpoint_io.keras.weights import from_h5
+from checkpoint_io.keras.weights.finding import model_at
 from checkpoint_io.manager.finding import expand, find_checkpoint, open_bundle
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.options import AnyOptions, CheckpointOptions, copy_options, settings_of
 from checkpoint_io.pairing.report import RestoreReport
-from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.pairing.rules import RestoreRules, require_rules
 from checkpoint_io.restore.job import restore
 from checkpoint_io.storage import PathLike, locate
 
@@ -37,15 +38,19 @@ def load_weights(
     which: Literal["latest", "best"] = "latest",
     *,
     options: AnyOptions = None,
+    rules: RestoreRules | None = None,
 ) -> LoadedPath:
     """Loads a built model's weights, and reads no optimizer state.
+
+    One floating-point dtype converts to another, unless a finite value would become infinite.
 
     Args:
         model: A Keras 3 or tf_keras model.
         path: The folder of a `ShardedCheckpoint`, the prefix of a `Checkpoint(model=...)`, or
             Keras's own `.weights.h5`, `.weights.json` or `.keras`.
         which: In a folder, the "latest" intact checkpoint or the "best" by the monitored metric.
-        options: `CheckpointOptions`. Every weight that its `rules` do not excuse must match.
+        options: `CheckpointOptions`.
+        rules: `RestoreRules`, here or in `options`. Every other weight must match.
 
     Returns:
         The prefix or file that was used, as text that also has a `report`.
@@ -56,9 +61,13 @@ def load_weights(
     """
     if which not in ("latest", "best"):
         raise ValueError(f'which must be "latest" or "best", but is {which!r}.')
-    if not model.built:
+    if not is_built(model):
         raise ValueError(f"Build {model.name} first: call it on a batch, or give it an Input.")
     own, text = copy_options(options), os.fsdecode(path)
+    if rules is not None:
+        if own.rules not in (None, rules):
+            raise ValueError("Give rules here or in options, not both.")
+        own.rules = require_rules(rules)
     with frameworks.objects_for(model).errors():
         is_keras_file = _is_keras_file(text, own)
         is_file = is_keras_file or os.path.isfile(text)
@@ -97,10 +106,17 @@ def _load_from_run(
     return loaded[-1]
 
 
-def _load_checkpoint(model: Layer, prefix: str, options: CheckpointOptions) -> LoadedPath:
-    objects = frameworks.objects_for(model)
-    state = objects.State(Checkpoint(model=model), complete=True, weights_only=True)
-    restore(state, open_bundle(prefix, settings_of(options)), options)
+def _load_checkpoint(
+    model: Layer, prefix: str, options: CheckpointOptions, root: str | None = "model"
+) -> LoadedPath:
+    reader = open_bundle(prefix, settings_of(options))
+    if entries.OBJECT_GRAPH_KEY not in reader.tensors:
+        raise MismatchError(f"{reader.prefix} has no object graph, so it is not a Keras model's.")
+    find_model = functools.partial(model_at, reader.prefix, root)
+    state = frameworks.objects_for(model).State(
+        Checkpoint(model=model), complete=True, find_model=find_model, converts_floats=True
+    )
+    restore(state, reader, options)
     return _with_report(prefix, state.report())
 
 
@@ -121,8 +137,9 @@ def _load_keras_file(model: Layer, path: str, options: CheckpointOptions) -> Loa
                 Fault.BAD_PATH,
             )
         rules, objects = options.rules or RestoreRules(), frameworks.objects_for(model)
-        pairs = from_h5.pair_file(model, reader, rules)
-        return _with_report(path, assign(objects, model, reader, pairs, rules, options.in_place))
+        return _with_report(
+            path, from_h5.load_file(objects, model, reader, rules, options.in_place)
+        )
 
 
 def _with_report(path: str, report: RestoreReport) -> LoadedPath:
@@ -156,13 +173,13 @@ def import_keras2_weights(
             then.
         CheckpointError: If the path cannot be read.
     """
-    if not is_keras3_layer(model) or not model.built:
+    if not is_keras3_layer(model) or not is_built(model):
         raise ValueError(
             "Pass a Keras 3 model that is built: call it on a batch, or give it an Input."
         )
     own, text, objects = copy_options(options), os.fsdecode(path), frameworks.objects_for(model)
     given = own.rules or RestoreRules()
-    rules = RestoreRules(
+    own.rules = rules = RestoreRules(
         include=given._include,
         exclude=given._exclude,
         cast=True,  # Keras 3 keeps a few counters in narrower types.
@@ -171,14 +188,8 @@ def import_keras2_weights(
     )
     with objects.errors():
         if not _is_keras_file(text, own):
-            reader = open_bundle(path, settings_of(own))
-            pairs = keras2.pair_checkpoint(model, reader, root)
-            return assign(objects, model, reader, pairs, rules, own.in_place)
+            return _load_checkpoint(model, text, own, root).report
         if root is not None:
             raise ValueError(f"{text!r} holds one model, so it takes no root.")
         with _open_keras_file(text, own) as file:
-            if file.keras2_layers is None:
-                pairs = from_h5.pair_file(model, file, rules)
-            else:
-                pairs = keras2_h5.pair_file(model, file, file.keras2_layers, rules)
-            return assign(objects, model, file, pairs, rules, own.in_place)
+            return from_h5.load_file(objects, model, file, rules, own.in_place)

@@ -45,23 +45,6 @@ def route(edges: Sequence[Mapping[str, Any]], names: Sequence[str]) -> list[int]
     return nodes
 
 
-def reachable(graph: Any, start: int, follow: Callable[[Any], bool]) -> list[int]:
-    """The nodes that can be reached from `start`, along the edges that `follow` accepts."""
-    found, seen = [start], {start}
-    for number in found:
-        for child in graph.nodes[number].children:
-            if child.node_id not in seen and follow(child):
-                seen.add(child.node_id)
-                found.append(child.node_id)
-    return found
-
-
-def keys_of(graph: Any, numbers: Container[int]) -> set[str]:
-    """The checkpoint keys of some nodes."""
-    nodes = (node for number, node in enumerate(graph.nodes) if number in numbers)
-    return {attribute.checkpoint_key for node in nodes for attribute in node.attributes}
-
-
 def cut_off(graph: Any, numbers: Container[int]) -> None:
     """Empties some nodes and removes the edges to them. The others keep their numbers."""
     for number, node in enumerate(graph.nodes):

@@ -38,10 +38,12 @@ _MESSAGES = {
         "checkpoint_key": (3, "string"),
     },
     "Slot": {"original_variable_node_id": (1, "int32"), "slot_variable_node_id": (3, "int32")},
+    "Saver": {},
     "Node": {
         "children": (1, "*Edge"),
         "attributes": (2, "*Attribute"),
         "slot_variables": (3, "*Slot"),
+        "registered_saver": (4, "Saver"),
         "note": (_OUR_FIELD, "bytes"),
     },
     "Graph": {"nodes": (1, "*Node")},

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Set
 
-from checkpoint_io.bundle import graphs
-from checkpoint_io.formats.keras_graph import is_optimizer, key_of, nodes_in_list, optimizer_nodes
-from checkpoint_io.formats.labels import stored_labels
+from checkpoint_io.errors import CorruptCheckpointError
+from checkpoint_io.formats.structure import Structure
+from checkpoint_io.pairing.nodes import Node
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import PathLike, locate
+from sharding_policies import log
 
 
 class GraphReader(BundleReader):
@@ -19,27 +20,32 @@ class GraphReader(BundleReader):
 
     _has_names = False
 
+    @functools.cached_property
+    def _structure(self) -> Structure | None:
+        graph = read_graph(self)
+        return None if graph is None else Structure(graph, self.tensors)
+
+    def structure(self) -> Node | None:
+        return self._structure.nodes[0] if self._structure else None
+
     def attach_names(self) -> None:
         if self._has_names:
             return
         self._has_names = True
-        for key, label in stored_labels(self).items():
-            if key in self.tensors:
-                self.tensors[key].label = label
+        try:
+            labels = self._structure.labels() if self._structure else {}
+        except CorruptCheckpointError as error:
+            log.warning("Tensors go by their keys alone: %s", error)
+            return
+        for key, label in labels.items():
+            self.tensors[key].label = label
 
     @functools.cached_property
     def optimizer_keys(self) -> Set[str] | None:  # type: ignore[override]
         """The keys that the object graph reaches only through an optimizer."""
-        graph = read_graph(self)
-        return None if graph is None else graphs.keys_of(graph, optimizer_nodes(graph))
-
-    def optimizer_variables(self) -> list[dict[int, str]]:
-        graph = read_graph(self)
-        if graph is None:
-            return []
-        optimizers = [number for number, node in enumerate(graph.nodes) if is_optimizer(node)]
-        lists = [nodes_in_list(graph, number, "_variables") for number in optimizers]
-        return [{at: key_of(graph, node) for at, node in members.items()} for members in lists]
+        if (structure := self._structure) is None:
+            return None
+        return {t.key for n in structure.optimizer_state for t in structure.nodes[n].tensors}
 
 
 def open_prefix(prefix: PathLike, settings: Settings) -> GraphReader:

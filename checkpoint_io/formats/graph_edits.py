@@ -1,4 +1,4 @@
-"""Edits an object graph to fit keys that have been dropped, renamed, or saved by name."""
+"""Edits an object graph to fit keys that have been dropped or renamed."""
 
 from __future__ import annotations
 
@@ -6,102 +6,96 @@ import collections
 import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from checkpoint_io.bundle import graphs
-from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import MismatchError
-from checkpoint_io.formats.keras_graph import KERAS_STATE, disabled_edge
+from checkpoint_io.formats.keras_graph import KERAS_STATE
 from checkpoint_io.pairing.name_pairs import common_start
-from checkpoint_io.pairing.rules import RestoreRules
-from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.object_graph import (
-    VALUE,
-    VALUE_SUFFIX,
-    EdgeProto,
-    GraphProto,
-    ObjectGraph,
-)
-from checkpoint_io.restore.reader import Reader
-from sharding_policies.errors import printable
+from checkpoint_io.restore.object_graph import ATTRIBUTES, GraphProto
 
 _Path = tuple[str, ...]
-_ENDING = re.compile(rf"/\.ATTRIBUTES/.*|{re.escape(KERAS_STATE)}.*", re.DOTALL)
-_ATTRIBUTES = "/.ATTRIBUTES/"
+# What follows an object's path in its keys. An object may have several keys, as a table has.
+_ENDING = re.compile(f"{re.escape(ATTRIBUTES)}.*|{re.escape(KERAS_STATE)}.*", re.DOTALL)
 
 
-def follow_keys(graph: GraphProto, new_keys: Mapping[str, str]) -> None:
-    """Edits the graph for `new_keys`, which maps each key that stays to its new name.
+def follow_keys(graph: GraphProto, new_keys: Mapping[str, str], all_keys: Iterable[str]) -> None:
+    """Edits the graph of a copy. `new_keys` maps each key that stays to its new name.
 
     A renamed variable can be reached by its old path and by its new one, so that stock TensorFlow
     restores it into the old code and the new.
     """
-    dropped, moves = set(), []
-    for node_id, node in enumerate(graph.nodes):
-        keys = [attribute.checkpoint_key for attribute in node.attributes]
-        if dropped_keys := [key for key in keys if key not in new_keys]:
-            if len(dropped_keys) < len(keys):
-                raise MismatchError(
-                    f"{dropped_keys[0]} can only be left out with all of its object."
-                )
-            dropped.add(node_id)
-            continue
-        for attribute, key in zip(node.attributes, keys, strict=True):
-            attribute.checkpoint_key = new = new_keys[key]
-            if new != key:
-                moves.append((node_id, *_edge_names(key, new, _ATTRIBUTES)))
-    graphs.cut_off(graph, dropped)
-    edges = graphs.edges_of(graph)
-    for key, new in new_keys.items():
-        if new != key and KERAS_STATE in key:  # No node has it; its path names its layer.
-            old_names, new_names = _edge_names(key, new, KERAS_STATE)
-            if to_layer := graphs.route(edges, old_names):
-                moves.append((to_layer[-1], old_names, new_names))
-    routes = [(node_id, graphs.route(edges, old), new) for node_id, old, new in moves]
-    for node_id, route, names in routes:
-        if route is not None:  # A slot belongs to its variable, and has no path.
-            _add_path(graph, edges, route[1:], names, node_id)
-
-
-def _edge_names(old: str, new: str, mark: str) -> tuple[list[str], list[str]]:
-    (old_path, _, ending), (new_path, _, new_ending) = (key.partition(mark) for key in (old, new))
-    if new_ending != ending:
-        problem = f"Renaming {old} to {new} must keep the ending {mark}{ending}"
+    if key := changed_ending(new_keys):
+        ending = "".join(_ENDING.findall(key))
+        problem = f"Renaming {key} to {new_keys[key]} must keep the ending {ending}"
         raise MismatchError(f"{problem}, which a restore needs.")
-    return graphs.names_in(old_path), graphs.names_in(new_path)
+    kept = {_object_of(key) for key in new_keys if ATTRIBUTES in key}
+    for key in all_keys:
+        if key not in new_keys and ATTRIBUTES in key and _object_of(key) in kept:
+            raise MismatchError(f"{key} can only be left out with all of its object.")
+    dropped = {
+        node_id
+        for node_id, node in enumerate(graph.nodes)
+        if any(_object_of(attribute.checkpoint_key) not in kept for attribute in node.attributes)
+    }
+    graphs.cut_off(graph, dropped)
+    move_nodes(graph, new_keys, keeps_old_paths=True)
+    rename_keys(graph, new_keys)
 
 
-def _add_path(
-    graph: GraphProto,
-    edges: list[dict[str, EdgeProto]],
-    route: list[int],
-    names: list[str],
-    end: int,
-) -> None:
-    parent = 0
-    for depth, name in enumerate(names, start=1):
-        remaining = len(names) - depth
-        if name not in edges[parent]:
-            # Join the old path as far from its end, so that optimizers and their slots come along.
-            joins = remaining < len(route) and route[-1 - remaining] != parent
-            target = route[-1 - remaining] if joins else len(graph.nodes)
-            if not joins:
+def changed_ending(new_keys: Mapping[str, str]) -> str | None:
+    """A key whose new name is no place in an object graph, if there is any."""
+    changed = (
+        k for k, new in new_keys.items() if new != k and _ENDING.findall(k) != _ENDING.findall(new)
+    )
+    return next((key for key in changed if _ENDING.search(key)), None)
+
+
+def rename_keys(graph: GraphProto, new_keys: Mapping[str, str]) -> None:
+    """Gives the nodes their new keys, and cuts off each other node whose key is taken over."""
+    paths: dict[str, str] = {}
+    for key, new in new_keys.items():
+        if ATTRIBUTES in key and paths.setdefault(_object_of(key), _object_of(new)) != _object_of(
+            new
+        ):
+            raise MismatchError(f"{key} can only be renamed with all of its object.")
+    taken, replaced = set(paths.values()), set()
+    for node_id, node in enumerate(graph.nodes):
+        for attribute in node.attributes:
+            path = _object_of(attribute.checkpoint_key)
+            if path in paths:
+                attribute.checkpoint_key = paths[path] + attribute.checkpoint_key[len(path) :]
+            elif path in taken:
+                replaced.add(node_id)
+    graphs.cut_off(graph, replaced)
+
+
+def move_nodes(graph: GraphProto, new_keys: Mapping[str, str], keeps_old_paths: bool) -> None:
+    """Moves the largest parts that move as a whole, so that objects keep what is inside them."""
+    edges = graphs.edges_of(graph)
+    moves = _whole_moves(new_keys)
+    routes = {start: route for start in moves if (route := graphs.route(edges, start))}
+    for start, route in () if keeps_old_paths else routes.items():
+        if edge := edges[route[-2]].pop(start[-1], None):
+            edge.local_name = _disabled(start[-1])
+    for start, route in routes.items():
+        parent, (*outer, last) = 0, moves[start]
+        for name in outer:
+            if name not in edges[parent]:
+                children = graph.nodes[parent].children
+                edges[parent][name] = children.add(local_name=name, node_id=len(edges))
                 graph.nodes.add()
                 edges.append({})
-            edges[parent][name] = graph.nodes[parent].children.add(local_name=name, node_id=target)
-        if not remaining:
-            edges[parent][name].node_id = end
-        parent = edges[parent][name].node_id
+            parent = edges[parent][name].node_id
+        if last in edges[parent]:
+            edges[parent][last].local_name = _disabled(last)
+        edges[parent][last] = graph.nodes[parent].children.add(local_name=last, node_id=route[-1])
 
 
-def _keeps_endings(new_keys: Mapping[str, str]) -> bool:
-    """Whether the new keys still name places in an object graph."""
-    return all(_ENDING.findall(old) == _ENDING.findall(new) for old, new in new_keys.items())
-
-
-def _move_nodes(graph: GraphProto, new_keys: Mapping[str, str]) -> None:
-    """Moves the largest parts that move as a whole, so that layers keep what is inside them."""
-    paths = {_node_path(old): _node_path(new) for old, new in new_keys.items()}
+def _whole_moves(new_keys: Mapping[str, str]) -> dict[_Path, _Path]:
+    # A legacy slot has no path, and follows its variable and its optimizer.
+    with_paths = (key for key in new_keys if _ENDING.search(key) and "/.OPTIMIZER_SLOT/" not in key)
+    paths = {_node_path(key): _node_path(new_keys[key]) for key in with_paths}
     leaving: dict[_Path, list[_Path]] = {}
     arriving: collections.Counter[_Path] = collections.Counter()
     for old, new in paths.items():
@@ -120,69 +114,17 @@ def _move_nodes(graph: GraphProto, new_keys: Mapping[str, str]) -> None:
         shared = len(common_start([old[::-1], new[::-1]])) if old != new else -1
         cuts = ((old[: len(old) - n], new[: len(new) - n]) for n in range(shared, -1, -1))
         moves.update(itertools.islice((cut for cut in cuts if is_whole(*cut)), 1))
-    edges = graphs.edges_of(graph)
-    routes = {start: route for start in moves if (route := graphs.route(edges, start))}
-    for start, route in routes.items():
-        edges[route[-2]].pop(start[-1]).local_name = disabled_edge(start[-1])
-    for start, route in routes.items():
-        parent = 0
-        for name in moves[start]:
-            if name not in edges[parent]:
-                edges[parent][name] = graph.nodes[parent].children.add(
-                    local_name=name, node_id=len(edges)
-                )
-                graph.nodes.add()
-                edges.append({})
-            edge, parent = edges[parent][name], edges[parent][name].node_id
-        edge.node_id = route[-1]
+    return moves
+
+
+def _object_of(key: str) -> str:
+    return key.partition(ATTRIBUTES)[0]
 
 
 def _node_path(key: str) -> _Path:
     return tuple(graphs.names_in(_ENDING.sub("", key)))
 
 
-def graph_by_keys(graph: ObjectGraph, matcher: Matcher) -> tuple[GraphProto, dict[str, str]]:
-    """Builds the graph that the checkpoint would have if the live objects had saved its keys.
-
-    Objects with no stored values are cut off, and unused keys become children of the root, so that
-    the status assertions work as usual. A variable whose own key is absent is looked up by its path
-    and then its name, as TF1 saved it. The keys found that way are returned too, as aliases.
-    """
-    proto, aliases, absent, used = graph.proto, {}, set(), {OBJECT_GRAPH_KEY}
-    for node_id, (obj, node) in enumerate(zip(graph.objects, proto.nodes, strict=True)):
-        for attribute in node.attributes:
-            key = attribute.checkpoint_key
-            if key not in matcher.available and attribute.name == VALUE:
-                path = key.removesuffix(VALUE_SUFFIX)
-                names = path, getattr(obj, "path", ""), attribute.full_name
-                key = next((name for name in names if name and name in matcher.available), key)
-                aliases[attribute.checkpoint_key] = key
-            if key in matcher.available:
-                used.add(key)
-            else:
-                absent.add(node_id)
-    graphs.cut_off(proto, absent)
-    for key in matcher.available:
-        if key not in used and KERAS_STATE not in key:
-            proto.nodes[0].children.add(node_id=len(proto.nodes), local_name=f"<{printable(key)}>")
-            proto.nodes.add().attributes.add(name=VALUE, checkpoint_key=printable(key))
-    return proto, aliases
-
-
-def follow_renames(graph: GraphProto, reader: Reader, rules: RestoreRules) -> dict[str, str] | None:
-    """Edits a graph for the rules' renames, and returns the new keys; None if that cannot be."""
-    reader.attach_names()
-    tensors = {key: t for key, t in reader.tensors.items() if key != OBJECT_GRAPH_KEY}
-    new_keys = {key: rules._rename(key) for key, t in tensors.items() if rules._selects(t.info())}
-    if not _keeps_endings(new_keys):
-        return None
-    places = dict(new_keys)
-    if isinstance(rules.rename, Mapping):  # A function may expect nothing but real keys.
-        plain = (tensors[key].label.plain_key for key in new_keys)
-        places |= {key: rules._rename(key) for key in plain if key}
-    _move_nodes(graph, places)
-    for node in graph.nodes:
-        for attribute in node.attributes:
-            key = attribute.checkpoint_key
-            attribute.checkpoint_key = new_keys.get(key, key)
-    return new_keys
+def _disabled(name: str) -> str:
+    """The name for an edge that no object has. TensorFlow's messages need a path to each node."""
+    return f"<{name}>"

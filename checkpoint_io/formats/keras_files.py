@@ -5,10 +5,8 @@ A model's config is only parsed, so nothing that a file names is imported or run
 
 from __future__ import annotations
 
-import collections
 import functools
 import os
-import re
 import struct
 import threading
 import zipfile
@@ -17,7 +15,8 @@ from typing import Any
 
 from checkpoint_io.bundle.entries import Label, StoredTensor
 from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, FormatError
-from checkpoint_io.formats import keras_configs, keras_names, raw
+from checkpoint_io.formats import keras_configs, keras_names, keras_structure, raw
+from checkpoint_io.pairing.nodes import Node
 from checkpoint_io.restore.reader import Damage, file_damage_of
 from checkpoint_io.storage import Location
 
@@ -43,7 +42,6 @@ class KerasReader(raw.RawReader):
 
     format_name = "Keras"
     endings = (_ARCHIVE, _INDEX, ".h5", ".hdf5")
-    has_positional_keys = True
     optimizer_keys: set[str]
 
     def _list_tensors(self) -> dict[str, StoredTensor]:
@@ -88,13 +86,16 @@ class KerasReader(raw.RawReader):
                 self._contents.unchecked = None
         super().read(*args, **kwargs)
 
-    def optimizer_variables(self) -> list[dict[int, str]]:
-        lists: dict[str, dict[int, str]] = collections.defaultdict(dict)
-        for key in self.optimizer_keys:
-            path, position = keras_names.owner_of(key)
-            if re.fullmatch(r"[0-9]{1,9}", position):
-                lists[path][int(position)] = key
-        return list(lists.values())
+    def structure(self, rename: Callable[[str], str] = str) -> Node:
+        """The model, with `rename` applied to the names of its layers."""
+        if self.keras2_layers is not None:
+            return keras_structure.keras2_structure(self.keras2_layers, self.tensors)
+        nodes = keras_structure.structure_of(
+            self.layers, self.tensors, self.optimizer_keys, self.assets, rename
+        )
+        for path in nodes.keys() & self.config.wirings.keys():
+            nodes[path].wiring = list(map(rename, self.config.wirings[path]))
+        return nodes[""]
 
     def damage_outside_tensors(self) -> list[Damage]:
         found = []

@@ -41,7 +41,6 @@ _WEIGHTS = {
     r"normalization": ["mean variance count"],
     r"p_re_lu": ["alpha"],
 }
-WEIGHT_ORDERS = [order.split() for orders in _WEIGHTS.values() for order in orders]
 
 
 def owner_of(key: str) -> tuple[str, str]:

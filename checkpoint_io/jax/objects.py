@@ -11,8 +11,8 @@ from checkpoint_io.arrays import Array
 from checkpoint_io.cluster.team import Team
 from checkpoint_io.jax.arrays import JAX_ARRAYS
 from checkpoint_io.jax.targets import JaxTarget
-from checkpoint_io.keras.loader import LoadStatus
 from checkpoint_io.keras.objects import AnyCheckpoint, Objects, Status
+from checkpoint_io.keras.plain_loader import LoadStatus
 from checkpoint_io.keras.private.layers import is_keras_variable, is_uninitialized
 from checkpoint_io.keras.private.variables import release_value, value_of
 from checkpoint_io.keras.state import KerasState

@@ -1,202 +1,424 @@
-"""Restores an object graph into Keras objects, following its edges as TensorFlow would."""
+"""The part of restoring an object graph that all backends share.
+
+Keras objects are paired by `pair`. Each backend binds the pairs, and arranges deferred restores.
+"""
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Callable, Mapping
+import abc
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
 
 from checkpoint_io.bundle import graphs, protos
-from checkpoint_io.formats.keras_graph import (
-    KERAS_STATE,
-    full_name,
-    is_seed,
-    key_of,
-    leads_to_optimizer,
-)
-from checkpoint_io.keras import walk
-from checkpoint_io.keras.graph.completeness import report_of, unpaired_in
-from checkpoint_io.keras.graph.loader import Loader
-from checkpoint_io.keras.private.layers import is_keras3_layer, is_keras_variable
-from checkpoint_io.keras.private.patching import after_call
-from checkpoint_io.keras.private.tracking import is_trackable
-from checkpoint_io.keras.private.variables import sync_jax_state, value_of
-from checkpoint_io.keras.types import AnyCheckpoint, Variable
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
+from checkpoint_io.formats import graph_edits
+from checkpoint_io.formats.bundles import open_prefix
+from checkpoint_io.formats.keras_graph import keys_by_node
+from checkpoint_io.formats.structure import Structure
+from checkpoint_io.keras import untracked
+from checkpoint_io.keras.private import assets, optimizers, tracking
+from checkpoint_io.keras.private.layers import waits_for_input
+from checkpoint_io.keras.types import AnyCheckpoint, Layer, Status, Variable
+from checkpoint_io.keras.untracked import LiveStructure
 from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing import accounting
+from checkpoint_io.pairing.nodes import ADAPTED, Node, Role
+from checkpoint_io.pairing.pair import NOT_BUILT, Pairing, is_selected, pair
 from checkpoint_io.pairing.report import RestoreReport
-from checkpoint_io.restore.filling import verifies_first
+from checkpoint_io.restore.filling import fill_live
 from checkpoint_io.restore.matching import Matcher
-from checkpoint_io.restore.object_graph import EdgeProto, Item, ObjectGraph, Trackable
-from checkpoint_io.transfer.targets import Match, Target
-from sharding_policies import dtypes
+from checkpoint_io.restore.object_graph import (
+    ATTRIBUTES,
+    VALUE_SUFFIX,
+    GraphProto,
+    ObjectGraph,
+    Trackable,
+)
+from checkpoint_io.restore.reader import Reader
+from checkpoint_io.restore.stored_graph import read_graph
+from checkpoint_io.runtime import background
+from checkpoint_io.transfer.targets import NewArray, Target
+from sharding_policies import log
 from sharding_policies.errors import listing
 
-# Makes the target for a variable, given `in_place` and whether checksums are checked first.
-VariableTarget = Callable[[Match, Variable, bool, bool], Target]
+# Finds the node of the saved model, given the saved root and the live model.
+ModelFinder = Callable[[Node, Node], Node]
+_Pairs = Sequence[tuple[Node, Node]]
 
 
-class KerasLoader(Loader):
-    """A restore into Keras objects that TensorFlow does not track.
+class Loader(abc.ABC):
+    """One restore of one checkpoint. It lives on for the objects that are made later.
 
-    Layers must be built. An optimizer that is compiled in or built later is restored then.
+    It holds live objects only weakly, once its first pass is over.
+
+    Attributes:
+        graph: The stored graph, edited once to follow the rules' renames.
+        objects: The object that each of its nodes has been bound to so far.
+        can_defer: Whether the backend can restore a variable as it is made.
     """
 
-    objects: dict[int, Trackable]
+    graph: GraphProto
+    objects: Mapping[int, Trackable]
+    can_defer = False
 
-    def __init__(
-        self, matcher: Matcher, options: CheckpointOptions, variable_target: VariableTarget
-    ) -> None:
-        super().__init__(matcher, options)
-        self.objects = {}
-        self._variable_target = variable_target
-        self._bound_variables: set[int] = (
-            set()
-        )  # Ids. A variable with several nodes takes the first.
-        self._is_cancelled = False
+    def __init__(self, matcher: Matcher, options: CheckpointOptions) -> None:
+        self.matcher, self._options, self._rules = matcher, options, options.rules
+        self._aliases: dict[str, str] = {}
+        self._new_keys: Mapping[str, str] = {}
+        self._stored_graph: GraphProto = None  # With its own keys. None if keys must do instead.
+        self._outside: Mapping[int, Mapping[str, str]] | None = None
+        self._is_first_pass, self._is_cancelled = True, False
+        self._targets: list[Target] = []
+        self._actions: list[Callable[[], object]] = []  # Each returns whether it changed a layer.
+        self._layers: list[weakref.ref[Layer]] = []
+        self._by_key: dict[Node, weakref.ref[Trackable]] = {}  # Bound nodes outside the graph.
+        self._warnings: list[str] = []
+        self._first: tuple[LiveStructure, Pairing] | None = None
 
-    def pair_objects(self, checkpoint: AnyCheckpoint, weights_only: bool) -> LoadStatus:
-        walk.require_all_reachable(checkpoint)
-        self._checkpoint = checkpoint
-        self._open_graph(protos.Graph, weights_only)
-        if "save_counter" in graphs.edges_of(self.graph)[0] and not weights_only:
-            _ = checkpoint.save_counter  # It is made on first use.
-        self.bind(0, walk.root_of(checkpoint))
-        if self.keras is not None:
-            self.keras.pair_remaining()
-        return LoadStatus(self)
+    @property
+    def reader(self) -> Reader:
+        """The checkpoint."""
+        return self.matcher.reader
+
+    @abc.abstractmethod
+    def pair_objects(self, checkpoint: AnyCheckpoint, find_model: ModelFinder | None) -> Status:
+        """Pairs a checkpoint's objects with nodes, and returns the status. No value changes.
+
+        With `find_model`, only the weights of the checkpoint's `model` are paired.
+        """
+
+    @abc.abstractmethod
+    def live_graph(self, with_items: bool = False) -> ObjectGraph:
+        """The graph of the live objects. Without `with_items`, its nodes have no attributes."""
+
+    @abc.abstractmethod
+    def bind_nodes(self, objects: Mapping[int, Trackable]) -> None:
+        """Binds objects to the nodes with these numbers."""
+
+    @abc.abstractmethod
+    def bind_keys(self, variables: Mapping[str, Variable]) -> None:
+        """Binds variables to keys."""
+
+    @abc.abstractmethod
+    def defer(self, saved: Node, live: Node) -> None:
+        """Arranges to restore the members that a live object does not have yet."""
 
     def cancel_deferred(self) -> None:
+        """Cancels the deferred restores."""
         self._is_cancelled = True
 
-    def live_graph(self) -> ObjectGraph:
-        return walk.walk(self._checkpoint)
+    def _open_graph(self, message: type[GraphProto]) -> dict[int, Trackable] | None:
+        """Reads the stored graph. If keys must do instead, returns the object for each node."""
+        reader, rules = self.reader, self._rules
+        graph = read_graph(reader, message)
+        if rules is not None and rules.rename is not None:
+            self._new_keys = {tensor.key: key for key, tensor in self.matcher.available.items()}
+        if graph is None or graph_edits.changed_ending(self._new_keys):
+            return self._open_by_keys()
+        self.graph = self._stored_graph = graph
+        if rules is not None and rules.rename is not None:
+            self._outside, places = keys_by_node(graph, reader.tensors), dict(self._new_keys)
+            if isinstance(rules.rename, Mapping):  # A function may expect nothing but real keys.
+                plain = (reader.tensors[key].label.plain_key for key in self._new_keys)
+                places |= {key: rules._rename(key) for key in plain if key}
+            graph_edits.move_nodes(graph, places, keeps_old_paths=False)
+            self._stored_graph = message.FromString(graph.SerializeToString())
+            graph_edits.rename_keys(graph, self._new_keys)
+        return None
 
-    def variable_items(self, key: str, variable: Variable) -> list[Item]:
-        return walk.variable_items(key, variable)
+    def _open_by_keys(self) -> dict[int, Trackable]:
+        """Looks up each live value by its key, then its path, then its name, as TF1 saved it."""
+        available, live = self.matcher.available, self.live_graph(with_items=True)
+        nodes = {key: Node(Role.WEIGHT, key, tensors=[t]) for key, t in available.items()}
+        nodes.pop(OBJECT_GRAPH_KEY, None)
+        self._saved_root = Node(Role.OBJECT, children=nodes)
+        found, self.graph = set(), live.proto
+        for item in live.items:
+            name = getattr(item.owner, "path", "") or getattr(item.owner, "name", "")
+            choices = [item.key]
+            if tracking.is_variable(item.owner):
+                choices += [item.key.removesuffix(VALUE_SUFFIX), name.removesuffix(":0")]
+            if (key := next((key for key in choices if key in nodes), None)) is not None:
+                self._aliases[item.key] = key
+                self._by_key[nodes[key]] = weakref.ref(item.owner)
+                found.add(item.key.partition(ATTRIBUTES)[0])
+        stored = (n for n, node in enumerate(self.graph.nodes) if node.attributes)
+        absent = {n for n in stored if live.paths[n] not in found}
+        graphs.cut_off(self.graph, absent)
+        return {n: obj for n, obj in enumerate(live.objects) if n not in absent}
 
-    def has_own_values(self, obj: Trackable) -> bool:
-        return False
+    @functools.cached_property
+    def _saved(self) -> Structure:
+        rules, graph = self._rules, protos.Graph.FromString(self._stored_graph.SerializeToString())
+        rename = rules._rename if rules and isinstance(rules.rename, Mapping) else str
+        return Structure(graph, self.reader.tensors, outside=self._outside, rename=rename)
 
-    def bind(self, node_id: int, obj: Trackable) -> None:
-        if node_id not in self.objects:
-            self._follow([self._pair(node_id, obj)])
+    @functools.cached_property
+    def _saved_root(self) -> Node:
+        return self._saved.nodes[0]
 
-    def _pair(self, node_id: int, obj: Trackable) -> int:
-        self.objects[node_id] = obj
-        keys = [attribute.checkpoint_key for attribute in self.graph.nodes[node_id].attributes]
-        if is_keras_variable(obj):
-            self.bind_keys(dict.fromkeys(keys, obj))
-        elif is_trackable(obj):
-            # These are a lookup layer's counts for `adapt`. Its vocabulary has a key of its own.
-            for key in [key for key in self.matcher.available if key.startswith(tuple(keys))]:
-                self.matcher.match(key)
-        elif is_keras3_layer(obj):
-            sync_jax_state(obj)
-        return node_id
+    def _structure_of(self, graph: ObjectGraph) -> LiveStructure:
+        live = LiveStructure(graph)
+        if self._rules is not None:
+            live.attach_names()
+        return live
 
-    def _follow(self, paired: list[int], again: bool = False) -> None:
-        """Pairs the descendants of some paired nodes, breadth first."""
-        queue, visited = collections.deque(paired), set(paired if again else ())
-        while queue:
-            node_id = queue.popleft()
-            obj, edges = self.objects[node_id], self.graph.nodes[node_id].children
-            if is_keras_variable(obj):
-                continue
-            if node_id not in visited:
-                self.visit(node_id, obj)
-            children = walk.edges_from(obj, self._checkpoint)
-            for edge in edges:
-                if edge.node_id in self.objects:
-                    continue
-                if edge.local_name in children:
-                    queue.append(self._pair(edge.node_id, children[edge.local_name]))
-                elif is_keras3_layer(obj) and not again:
-                    self._handle_absent_child(node_id, edge)
-
-    def _handle_absent_child(self, node_id: int, edge: EdgeProto) -> None:
-        """Handles a saved edge that a live layer lacks: waits for `compile`, or refuses."""
-        layer = self.objects[node_id]
-        if edge.local_name == "optimizer" and hasattr(layer, "compile"):
-            after_call(layer, "compile", self.restore_new_objects)
-        elif not layer.built and not edge.local_name.startswith((KERAS_STATE, "<")):
-            graph = self.graph
-            below = graphs.reachable(
-                graph, edge.node_id, lambda e: not leads_to_optimizer(graph, e)
+    def _pair_all(self, find_model: ModelFinder | None) -> None:
+        """The first pass over Keras objects."""
+        live, saved = self._structure_of(self.live_graph()), self._saved_root
+        if find_model is None:
+            pairing = pair(saved, live.root, self._rules)
+            self._apply(pairing)
+        else:
+            model = live.root.children["model"]
+            chosen = find_model(saved, model)
+            # Only an optimizer may lead to a weight that stock TensorFlow saved.
+            beside = {f"<{n}>": c for n, c in saved.children.items() if c.role is Role.OPTIMIZER}
+            pairing = pair(
+                Node(Role.OBJECT, children={"model": chosen, **beside}), live.root, self._rules
             )
-            if not graphs.keys_of(graph, set(below)).isdisjoint(self.matcher.available):
-                problem = f"build {layer.name} before restoring it, or this would stay random"
-                self.matcher.refuse(layer.name, problem)
+            state = self._saved.optimizer_state
+            pairs = [(old, new) for old, new in pairing.pairs[1:] if old.ref not in state]
+            pairing = Pairing(chosen, model, pairs, pairing.ambiguous)
+            self._is_cancelled, self.can_defer = True, False
+            self._apply(pairing)
+        self._first = live, pairing
 
-    def bind_keys(self, variables: Mapping[str, Variable]) -> None:
-        for key, variable in variables.items():
-            if id(variable) in self._bound_variables:
-                continue
-            self._bound_variables.add(id(variable))
-            if match := self._match(key, variable):
-                in_place, is_verified = self._options.in_place, verifies_first(self.reader)
-                self._targets.append(self._variable_target(match, variable, in_place, is_verified))
+    def _pair_later(self, objects: Iterable[tuple[int, Trackable]]) -> Pairing:
+        """Pairs what is below some nodes and their objects."""
+        pairs = {f"object_{i}": both for i, both in enumerate(objects)}
+        root = object()
 
-    def _match(self, key: str, variable: Variable) -> Match | None:
-        """Finds a variable's values, which may be stored as wide as TensorFlow has them."""
-        array, alias = value_of(variable), self._aliases.get(key)
-        stored, stored_dtypes = self.matcher.available.get(alias or key), {variable.dtype}
-        if variable.dtype == "int32" and not array.shape:  # A counter.
-            stored_dtypes.add("int64")
-        may_cast = is_seed(key) or (stored is not None and stored.dtype.name in stored_dtypes)
-        dtype = dtypes.lookup(array.dtype)
-        return self.matcher.match(
-            key, dtype, array.shape, has_values=True, alias=alias, may_cast=may_cast
-        )
+        def children_of(obj: Trackable) -> Iterable[tuple[str, Trackable]]:
+            if obj is root:
+                return ((name, child) for name, (_, child) in pairs.items())
+            return tracking.children_of(obj).items()
 
-    def restore_new_objects(self) -> None:
+        live = self._structure_of(untracked.walk(root, protos.Graph(), children_of))
+        children = {name: self._saved.nodes[node_id] for name, (node_id, _) in pairs.items()}
+        pairing = pair(Node(Role.OBJECT, children=children), live.root, self._rules)
+        del pairing.pairs[0]
+        return pairing
+
+    def _pair_optimizers(self, new: Sequence[tuple[int, Trackable]] = ()) -> None:
+        """Pairs the state of optimizers that were made or built since. Nothing else comes back."""
+        pairing = self._pair_later([*new, *self.objects.items()])
+        state = self._saved.optimizer_state
+        trained = {n for optimizer in pairing.saved.walk() for n in optimizer.trained}
+        trained -= set(self._saved_root.contents())
+        pairs = [(old, live) for old, live in pairing.pairs if old.ref in state or old in trained]
+        self._apply(Pairing(pairing.saved, pairing.live, pairs, ownerless=pairing.ownerless))
+
+    def restore_optimizers(self) -> None:
+        """Restores the optimizers that were made or built since, unless that was cancelled."""
         if not self._is_first_pass and not self._is_cancelled:
             self._reopen_if_replaced()
-            self._follow(list(self.objects), again=True)
-            if self.keras is not None:
-                self.keras.pair_remaining()
+            self._pair_optimizers()
             self._restore_deferred()
 
+    def _apply(self, pairing: Pairing) -> None:
+        """Binds the pairs, and refuses what is ambiguous or would stay random."""
+        for names, problem in pairing.ambiguous.items():
+            self.matcher.refuse(names, problem)
+        self._bind([both for both in pairing.pairs if both[0].owner is None])
+        # A weight that keeps its own value keeps its own slots too.
+        slots = [(old, new) for old, new in pairing.pairs if old.owner is not None]
+        self._bind([both for both in slots if not self._is_skipped(both[0].owner)])
+        paired = {node for both in pairing.pairs for node in both}
+        for saved, live in pairing.pairs:
+            if live.role is Role.LAYER:
+                self._layers.append(weakref.ref(live.ref))
+                if not live.is_built:
+                    self._refuse_undeferred(saved, live, paired)
+            if self._is_cancelled or live.is_value:
+                continue
+            if not optimizers.has_listed_slots(live.ref):
+                self.defer(saved, live)
+            elif not optimizers.is_built(live.ref):
+                optimizers.after_build(live.ref, self.restore_optimizers)
+        self._warn_of_unpaired(pairing, paired)
 
-class LoadStatus:
-    """The status of a restore. Like TensorFlow's, its assertions cover only the object graph."""
+    def _warn_of_unpaired(self, pairing: Pairing, paired: set[Node]) -> None:
+        """Warns, once the restore has succeeded, of what paired layers and optimizers keep."""
+        inside: dict[Node, None] = {}
+        for _, live in pairing.pairs:
+            if live.role is Role.LAYER and live not in inside:
+                inside |= dict.fromkeys(live.contents())
+        left = [node for node in inside if node not in paired]
+        if self._is_first_pass:
+            weights = [node for node in left if node.role is Role.WEIGHT]
+            self._warn("The checkpoint has no values for the Keras weights {}.", weights)
+        left += [live for saved, live in pairing.pairs if not saved.tensors]
+        lacking = [
+            node
+            for node in left
+            if node.role is Role.ASSET
+            if (assets.adapted_state_of(node.ref) if node.kind == ADAPTED else node not in paired)
+        ]
+        self._warn("The checkpoint has no vocabulary or assets for {}, which keep theirs.", lacking)
+        self._warn(
+            "The optimizer's {} keep their values, since nothing tells which saved slots are "
+            "theirs. Restore an optimizer in one call with its weights, and name those.",
+            pairing.ownerless,
+        )
 
-    def __init__(self, loader: Loader | None) -> None:
-        self._loader_or_none = loader
+    def _warn(self, message: str, nodes: Sequence[Node]) -> None:
+        if names := [node.name for node in dict.fromkeys(nodes) if is_selected(node, self._rules)]:
+            self._warnings.append(message.format(listing(names, 20)))
 
-    @property
-    def _loader(self) -> Loader:
-        if self._loader_or_none is None:
-            raise AssertionError("The path was None, so nothing was restored.")
-        return self._loader_or_none
+    def _key_of(self, node: Node) -> str:
+        return self._new_keys.get(node.tensors[0].key, node.tensors[0].key)
 
-    @property
+    def _is_skipped(self, node: Node | None) -> bool:
+        return (
+            node is not None and bool(node.tensors) and self._key_of(node) in self.matcher.skipped
+        )
+
+    def _bind(self, pairs: _Pairs) -> None:
+        by_node: dict[int, Trackable] = {}
+        by_key = {}
+        for saved, live in pairs:
+            if saved.ref is not None:
+                is_object = live.ref is not None and live.role is not Role.ASSET
+                if is_object and saved.ref not in self.objects:
+                    by_node.setdefault(saved.ref, live.ref)
+            elif saved.tensors and live.is_value and saved not in self._by_key:
+                self._by_key[saved] = weakref.ref(live.ref)
+                if not is_selected(saved, self._rules):
+                    continue
+                if saved.role is Role.ASSET:
+                    self._bind_asset(saved, live.ref)
+                elif saved.role is not Role.OPTIONAL or saved.shape == live.shape:
+                    by_key[self._key_of(saved)] = live.ref
+        if by_node:
+            self.bind_nodes(by_node)
+        if by_key:
+            self.bind_keys(by_key)
+
+    def _bind_asset(self, saved: Node, layer: Layer) -> None:
+        stored = {tensor.key.rpartition("/")[2]: tensor for tensor in saved.tensors}
+        keys = {name: self._new_keys.get(t.key, t.key) for name, t in stored.items()}
+        if not all(key in self.matcher.available for key in keys.values()):
+            self.matcher.refuse(self._key_of(saved), "its layer takes all of its state or none")
+        elif saved.kind != ADAPTED:
+            self.read_then(keys, functools.partial(assets.set_own_state, layer))
+        elif problem := assets.adapted_state_problem(layer, stored):
+            self.matcher.mismatch(self._key_of(saved), problem)
+        else:
+            self.read_then(keys, functools.partial(assets.set_adapted_state, layer))
+
+    def read_then(
+        self, keys: Mapping[str, str], action: Callable[[dict[str, NDArray[Any]]], object]
+    ) -> None:
+        """Reads whole tensors along with the weights, and then passes them on by name."""
+        available = self.matcher.available
+        matches = {
+            name: self.matcher.match(key, available[key].dtype) for name, key in keys.items()
+        }
+        arrays = {name: NewArray(match, match.box) for name, match in matches.items() if match}
+        self._targets += arrays.values()
+        self._actions.append(lambda: action({name: each.array for name, each in arrays.items()}))
+
+    def _refuse_undeferred(self, saved: Node, live: Node, paired: set[Node]) -> None:
+        """Refuses an unbuilt layer, if it has saved weights that building it would not restore."""
+        if self.can_defer and waits_for_input(live.ref):
+            return
+
+        def enters(node: Node) -> bool:
+            if node in paired:
+                return node.role is Role.OBJECT
+            return node.role is not Role.OPTIMIZER and not (self.can_defer and node.has_path)
+
+        left = (node for node in saved.walk(enters) if node.role in (Role.WEIGHT, Role.ASSET))
+        if any(node.tensors and is_selected(node, self._rules) for node in left):
+            self.matcher.refuse(live.name, NOT_BUILT)
+
+    def pairing(self) -> Pairing:
+        """The whole of both sides, and what has been bound so far."""
+        if self._first is None:
+            live = LiveStructure(self.live_graph())
+            known = Pairing(self._saved_root, live.root)
+        else:
+            live, known = self._first
+        live.attach_names()
+        bound = [(node, reference()) for node, reference in self._by_key.items()]
+        if self._stored_graph is not None:
+            bound += [(self._saved.nodes[node_id], obj) for node_id, obj in self.objects.items()]
+        pairs = list(known.pairs)
+        for saved, obj in bound:
+            node = live.node_of(obj)
+            pairs.append(
+                (saved, node.children.get(saved.kind, node) if saved.role is Role.ASSET else node)
+            )
+        return Pairing(known.saved, known.live, pairs)
+
     def report(self) -> RestoreReport:
         """What has been loaded, renamed, cast and resized so far, and what is missing or unused."""
-        return report_of(self._loader)
+        tensors = (t for node in accounting.unpaired(self.pairing()).missing for t in node.tensors)
+        return self.matcher.report({tensor.key: tensor.info().name for tensor in tensors})
 
-    def expect_partial(self) -> LoadStatus:
-        """Changes nothing, since unused values give no warning here."""
-        return self
+    def assert_accounted(self, also_saved: bool) -> None:
+        """Raises an `AssertionError` if a live value, or `also_saved` a saved one, is left."""
+        self.reader.attach_names()
+        ignored = Role.SLOT if self._options.experimental_skip_slot_variables else None
+        missing, unused = (
+            [_name_of(t) for node in side if node.role is not ignored for t in node.tensors]
+            for side in accounting.unaccounted(self.pairing(), self._rules)
+        )
+        if missing := missing + list(map(self.matcher.name, self.matcher.skipped)):
+            names = listing(list(map(repr, missing)))
+            raise AssertionError(f"The checkpoint has no values for {names}: they are not bound.")
+        if unused and also_saved:
+            raise AssertionError(f"Nothing has taken the saved {listing(list(map(repr, unused)))}.")
 
-    def assert_nontrivial_match(self) -> LoadStatus:
-        """Raises an `AssertionError` unless something has been restored."""
-        if not self._loader.matcher.report().loaded:
-            raise AssertionError("Nothing in the checkpoint has matched a variable.")
-        return self
+    def take_targets(self) -> Sequence[Target]:
+        """Removes and returns the targets so far. Later ones are restored as they are found."""
+        targets, self._targets, self._is_first_pass = self._targets, [], False
+        return targets
 
-    def assert_existing_objects_matched(self) -> LoadStatus:
-        """Raises an `AssertionError` unless every variable has found a value."""
-        unpaired = (info for _, info in unpaired_in(self._loader))
-        if names := [info.name for info in unpaired if KERAS_STATE not in info.key]:
-            raise AssertionError(
-                f"The checkpoint has no values for {listing(list(map(repr, names)))}."
-            )
-        return self
+    def forget_live_objects(self) -> None:
+        """Drops the first pass's view of the live objects, which would keep them alive."""
+        self._first = None
 
-    def assert_consumed(self) -> LoadStatus:
-        """Raises an `AssertionError` unless every variable and every value has been paired."""
-        self.assert_existing_objects_matched()
-        graph, paired = self._loader.graph, self._loader.objects
-        unpaired = [n for n, node in enumerate(graph.nodes) if node.attributes and n not in paired]
-        if names := [full_name(graph, node_id) or key_of(graph, node_id) for node_id in unpaired]:
-            raise AssertionError(f"Nothing has taken the saved {listing(list(map(repr, names)))}.")
-        return self
+    def filling(self) -> contextlib.AbstractContextManager[object]:
+        """The context that targets are filled in."""
+        return contextlib.nullcontext()
+
+    def finish(self) -> None:
+        """Sets assets, and has layers recompute what they derive from their new values."""
+        actions, self._actions = self._actions, []
+        layers = {id(layer): layer for each in self._layers if (layer := each()) is not None}
+        changes = [action() for action in actions]
+        if any([*changes, *map(assets.refresh, layers.values())]):
+            for layer in layers.values():
+                assets.retrace(layer)
+        while self._warnings:
+            log.warning("%s", self._warnings.pop(0))
+
+    def _restore_deferred(self) -> None:
+        targets = self.take_targets()
+        try:
+            self.matcher.finish()
+            with self.filling():
+                fill_live(self.reader, targets)
+        except BaseException:
+            self._actions = []
+            raise
+        self.finish()
+
+    def _reopen_if_replaced(self) -> None:
+        """Reopens a replaced checkpoint: like stock's, a deferred restore reads the current one."""
+        if not self._is_first_pass and not self._targets:
+            background.wait()
+            if not self.reader.is_current():
+                reader = open_prefix(self.reader.prefix, self.reader.settings)
+                self.matcher = Matcher(reader, self._rules)
+
+
+def _name_of(tensor: StoredTensor) -> str:
+    return tensor.label.name or tensor.key.removesuffix(VALUE_SUFFIX)

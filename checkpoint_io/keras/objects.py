@@ -13,11 +13,12 @@ import numpy as np
 
 from checkpoint_io.arrays import Array
 from checkpoint_io.formats.bundles import open_prefix
-from checkpoint_io.keras.graph import completeness
-from checkpoint_io.keras.graph.loader import Loader
+from checkpoint_io.formats.keras_graph import TRAINING_STATE, is_optional
+from checkpoint_io.keras.loader import Loader, ModelFinder
 from checkpoint_io.keras.types import AnyCheckpoint as AnyCheckpoint
 from checkpoint_io.keras.types import Status as Status
 from checkpoint_io.options import CheckpointOptions, settings_of
+from checkpoint_io.pairing import accounting
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.job import Restorable, restore
 from checkpoint_io.restore.matching import Matcher
@@ -38,14 +39,17 @@ class ObjectState(Savable, Restorable):
         checkpoint: The root of the objects. None for the values by key alone.
         by_key: Variables, and for a save also arrays, that are outside the object graph.
         complete: Whether a restore refuses to leave out anything that no rule names.
-        weights_only: Whether a restore takes only the weights of the checkpoint's `model`.
+        find_model: If given, a restore takes only the weights of the checkpoint's `model`, from
+            the saved object that this finds.
+        converts_floats: Whether one floating-point dtype converts to another without a rule.
         status: After a restore, its status.
     """
 
     checkpoint: AnyCheckpoint | None
     by_key: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     complete: bool = False
-    weights_only: bool = False
+    find_model: ModelFinder | None = None
+    converts_floats: bool = False
     status: Status = dataclasses.field(default=None, init=False)
     loader: Loader | None = dataclasses.field(default=None, init=False)
 
@@ -61,31 +65,45 @@ class ObjectState(Savable, Restorable):
     def targets(
         self, matcher: Matcher, options: CheckpointOptions, dry_run: bool
     ) -> Sequence[Target]:
-        if self.weights_only:
-            completeness.require_model(matcher.reader, options.rules)
         self.loader = loader = self._new_loader(matcher, options, dry_run)
+        matcher.converts_floats, rules = self.converts_floats, options.rules
         if self.checkpoint is not None:
-            self.status = loader.pair_objects(self.checkpoint, self.weights_only)
+            self.status = loader.pair_objects(self.checkpoint, self.find_model)
         if self.by_key:
             loader.bind_keys(self.by_key)
         if self.complete:
             self.status.expect_partial()
-            completeness.require_complete(loader, self.weights_only)
+            pairing, weights_only = loader.pairing(), self.find_model is not None
+            matcher.require_accounted(
+                *accounting.unaccounted(pairing, rules, weights_only=weights_only)
+            )
+        elif options._is_resume and self.checkpoint is not None and matcher.has_unused:
+            matcher.require_accounted(*accounting.misplaced(loader.pairing(), rules))
+        if self.find_model is None:
+            loader.forget_live_objects()
         return loader.take_targets()
 
     def report(self) -> RestoreReport:
         if self.checkpoint is None:
             return self._loader.matcher.report()
-        report = completeness.report_of(self._loader)
-        return completeness.weights_report(report) if self.weights_only else report
+        report = self._loader.report()
+        if self.find_model is None:
+            return report
+
+        def is_weight(key: str) -> bool:
+            others = ("optimizer/", TRAINING_STATE, "save_counter/")
+            return not report.names.get(key, key).startswith(others) and not is_optional(key)
+
+        missing, unused = (tuple(filter(is_weight, k)) for k in (report.missing, report.unused))
+        return dataclasses.replace(report, missing=missing, unused=unused)
 
     def filling(self) -> contextlib.AbstractContextManager[object]:
         return self._loader.filling()
 
     def finish(self) -> None:
         self._loader.finish()
-        if self._loader.keras is not None:
-            completeness.warn_of_random_weights(self._loader, self._loader.keras.layers)
+        if self.find_model is not None:  # All that it leaves out stays out.
+            self._loader.cancel_deferred()
 
     def abandon(self) -> None:
         if self.loader is not None:

@@ -8,13 +8,12 @@ import numpy as np
 
 from checkpoint_io.arrays import Array, Arrays
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.formats.labels import live_labels
-from checkpoint_io.keras.graph import untracked
-from checkpoint_io.keras.loader import KerasLoader
+from checkpoint_io.keras import untracked
 from checkpoint_io.keras.objects import ObjectState
+from checkpoint_io.keras.plain_loader import KerasLoader
 from checkpoint_io.keras.private.layers import is_keras_variable, is_uninitialized
 from checkpoint_io.keras.private.optimizers import variables_in
-from checkpoint_io.keras.private.tracking import is_keras3_optimizer
+from checkpoint_io.keras.private.tracking import is_keras3_optimizer, is_tf_variable, is_trackable
 from checkpoint_io.keras.private.variables import value_of
 from checkpoint_io.keras.types import Variable
 from checkpoint_io.keras.walk import require_all_reachable, variable_items, walk
@@ -50,22 +49,32 @@ class KerasState(ObjectState):
         _refuse_io_device(context.options)
         require_all_reachable(self.checkpoint)
         graph = walk(self.checkpoint)
-        untracked.add_untracked(graph, variable_items)
+        if lost := [path for path, obj in untracked.held_objects(graph) if is_trackable(obj)]:
+            raise ValueError(
+                f"A layer holds state of TensorFlow's at {lost[0]!r}, which only the TensorFlow "
+                "backend can save. Keep it in Keras variables, or give the layer save_assets."
+            )
+        untracked.add_items(graph, variable_items)
         counters = {id(vars(self.checkpoint).get("save_counter"))}
         for optimizer in filter(is_keras3_optimizer, graph.objects):
             counters.update(id(each) for each in variables_in(optimizer) if not each.shape)
         values = {item.key: item.value for item in graph.items}
         values[OBJECT_GRAPH_KEY] = np.array(graph.proto.SerializeToString(), object)
         for key, value in {**values, **self.by_key}.items():
-            is_variable = is_keras_variable(value)
-            values[key] = _stored_array(value, id(value) in counters) if is_variable else value
-        labels = live_labels(graph)
+            if is_keras_variable(value):
+                value = _stored_array(value, id(value) in counters)
+            values[key] = np.array(value.numpy()) if is_tf_variable(value) else value
+        labels = untracked.labels_of(graph)
         return NamedArrays(values, lambda _: self.arrays, labels).capture(context)
 
     def teams(self, timeout: float) -> Teams:
         graph = walk(self.checkpoint)
-        untracked.add_untracked(graph, variable_items, with_adapted=False)
-        items = (item for item in graph.items if not is_uninitialized(item.value))
+        untracked.add_items(graph, variable_items, with_assets=False)
+        items = (
+            item
+            for item in graph.items
+            if is_keras_variable(item.value) and not is_uninitialized(item.value)
+        )
         values = {item.key: value_of(item.value) for item in items}
         return NamedArrays(values, lambda _: self.arrays).teams(timeout)
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Mapping
 
 from checkpoint_io.bundle import protos
-from checkpoint_io.keras.graph.untracked import require_reachable
+from checkpoint_io.keras import untracked
 from checkpoint_io.keras.private.layers import is_keras3_layer, is_keras_variable
 from checkpoint_io.keras.private.tracking import (
     ANY_CONTAINER,
@@ -49,7 +49,7 @@ def require_all_reachable(checkpoint: AnyCheckpoint) -> None:
     def is_state(obj: object) -> bool:
         return is_keras_state(obj) or is_trackable(obj) or hasattr(obj, "__array__")
 
-    require_reachable(checkpoint, is_node_on_jax, is_state)
+    untracked.require_reachable(checkpoint, is_node_on_jax, is_state)
 
 
 def root_of(checkpoint: AnyCheckpoint) -> Trackable:
@@ -68,15 +68,20 @@ def variable_items(key: str, variable: Variable) -> list[Item]:
     return [Item(key, "", variable, variable)]
 
 
-def walk(checkpoint: AnyCheckpoint) -> ObjectGraph:
-    """The object graph of a checkpoint. Running models first sync their variables."""
+def structure(checkpoint: AnyCheckpoint) -> ObjectGraph:
+    """The objects and edges of a checkpoint. Running models first sync their variables."""
 
     def edges(obj: Trackable) -> Iterable[tuple[str, Trackable]]:
         if is_keras3_layer(obj):
             sync_jax_state(obj)
         return edges_from(obj, checkpoint).items()
 
-    graph = ObjectGraph.walk(root_of(checkpoint), protos.Graph(), edges)
+    return untracked.walk(root_of(checkpoint), protos.Graph(), edges)
+
+
+def walk(checkpoint: AnyCheckpoint) -> ObjectGraph:
+    """The object graph of a checkpoint, with the items of its nodes."""
+    graph = structure(checkpoint)
     for obj, path, node in zip(graph.objects, graph.paths, graph.proto.nodes, strict=True):
         if is_keras_variable(obj):
             key = path + VALUE_SUFFIX

@@ -70,12 +70,10 @@ class RestoreRules:
         )
         return f"RestoreRules({', '.join(shown)})"
 
-    def _selects(self, tensor: TensorInfo) -> bool:
-        included = self._include is None or any(test(tensor) for test in self._include)
-        return included and not self._excludes(tensor)
-
-    def _excludes(self, tensor: TensorInfo) -> bool:
-        return any(test(tensor) for test in self._exclude)
+    def _selects(self, *views: TensorInfo) -> bool:
+        """Whether the rules select a tensor, which may go by several names."""
+        included = self._include is None or any(test(v) for test in self._include for v in views)
+        return included and not any(test(view) for test in self._exclude for view in views)
 
     def _cast_for(self, tensor: TensorInfo) -> DType | None:
         return next((dtype for test, dtype in self._casts if test(tensor)), None)

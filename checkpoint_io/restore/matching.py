@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import functools
 import itertools
@@ -10,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import Fault, MismatchError
+from checkpoint_io.pairing.nodes import Node
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules, warn_of_shadowed
 from checkpoint_io.restore.object_graph import VALUE_SUFFIX
@@ -35,6 +37,7 @@ class Matcher:
 
     Attributes:
         available: The stored tensors that the rules select, by their key after renaming.
+        skipped: Why `skip_mismatch` has left a key out, or "" if the checkpoint lacks it.
         converts_floats: Whether one floating-point dtype converts to another without a rule.
     """
 
@@ -45,9 +48,9 @@ class Matcher:
         self._missing: dict[str, None] = {}
         self._problems: dict[str, tuple[str, Fault]] = {}
         self._comparisons = 0
-        self._skipped: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
         self._warned: set[str] = set()
-        self.converts_floats = self.has_refusals = False
+        self.converts_floats = self._has_refusals = False
         self.skip_mismatch = rules is not None and rules.skip_mismatch
         self.available = dict(reader.tensors) if rules is None else self._select(rules)
 
@@ -106,7 +109,7 @@ class Matcher:
             problems.append((_shape_problem(stored, full, resize, has_values), Fault.SHAPE))
         if problems := [(text, fault) for text, fault in problems if text]:
             if self.skip_mismatch and problems[-1][1] is Fault.SHAPE:
-                self._skipped[key] = f"saved with shape {stored.shape}, but has {full}"
+                self.skipped[key] = f"saved with shape {stored.shape}, but has {full}"
             else:
                 self._problems[key] = "; ".join(text for text, _ in problems), problems[0][1]
             return None
@@ -144,7 +147,7 @@ class Matcher:
             if not self._rules._selects(info):
                 return
         if self.skip_mismatch:
-            self._skipped[key] = ""
+            self.skipped[key] = ""
             return
         advice = "RestoreRules(exclude=...) skips it"
         if closest := self.closest_key(key):
@@ -154,7 +157,7 @@ class Matcher:
     def mismatch(self, key: str, problem: str) -> None:
         """Records a stored tensor that does not fit, which `skip_mismatch` allows."""
         if self.skip_mismatch:
-            self._skipped.setdefault(key, problem)
+            self.skipped.setdefault(key, problem)
         elif key not in self._problems:
             self._matches.pop(key, None)
             advice = "RestoreRules(skip_mismatch=True) leaves it as it is"
@@ -163,7 +166,7 @@ class Matcher:
     def refuse(self, key: str, problem: str) -> None:
         """Records a mismatch that no rule allows."""
         self._matches.pop(key, None)
-        self._problems[key], self.has_refusals = (problem, Fault.SHAPE), True
+        self._problems[key], self._has_refusals = (problem, Fault.SHAPE), True
 
     def closest_key(self, key: str) -> str | None:
         """A similar key, by preference one that no target has taken."""
@@ -178,7 +181,7 @@ class Matcher:
     @property
     def has_problems(self) -> bool:
         """Whether `finish` would raise or warn."""
-        return bool(self._problems) or not self._warned.issuperset(self._skipped)
+        return bool(self._problems) or not self._warned.issuperset(self.skipped)
 
     def finish(self) -> None:
         """Raises a `MismatchError` that lists every problem since the last call."""
@@ -187,8 +190,8 @@ class Matcher:
             lines = [f"{self.reader.prefix} does not match what it is restored into:"]
             lines += [f"  {self.title(k)}: {text}." for k, (text, _) in problems.items()]
             raise MismatchError(lines, next(iter(problems.values()))[1])
-        if skipped := [self.name(key) for key in self._skipped if key not in self._warned]:
-            self._warned.update(self._skipped)
+        if skipped := [self.name(key) for key in self.skipped if key not in self._warned]:
+            self._warned.update(self.skipped)
             log.warning("skip_mismatch leaves %s as they are.", listing(skipped, 20))
 
     def name(self, key: str) -> str:
@@ -201,13 +204,29 @@ class Matcher:
         """A tensor's name, followed by its key if they differ."""
         return key if (name := self.name(key)) == key else f"{name} ({key})"
 
-    def selects(self, info: TensorInfo) -> bool:
-        """Whether the rules select a tensor, of the checkpoint or of the model."""
-        return self._rules is None or self._rules._selects(info)
+    def require_accounted(self, missing: Sequence[Node], unused: Sequence[Node]) -> None:
+        """Raises a `MismatchError` that reports these values, unless `skip_mismatch` is on."""
+        if self.skip_mismatch or not (missing or unused):
+            return
+        names = {t.key: t.info().name for node in missing for t in node.tensors}
+        names |= {node.name: node.name for node in missing if not node.tensors}
+        keys = tuple(tensor.key for node in unused for tensor in node.tensors)
+        report = dataclasses.replace(self.report(names), missing=tuple(names), unused=keys)
+        lines = [f"The model is not the one in {self.reader.prefix}, and nothing was restored."]
+        lines += str(report).splitlines()
+        if not self._has_refusals:  # The report has the advice for those, which no rule allows.
+            lines.append(
+                "If something was renamed, pass RestoreRules(rename=...). To load what does match, "
+                "pass RestoreRules(skip_mismatch=True), or name what to leave out with exclude=. "
+                "A new run needs another folder."
+            )
+        raise MismatchError(lines)
 
-    def excludes(self, info: TensorInfo) -> bool:
-        """Whether `exclude` names a tensor."""
-        return self._rules is not None and self._rules._excludes(info)
+    @property
+    def has_unused(self) -> bool:
+        """Whether a selected tensor, other than the graph and a counter of saves, has no target."""
+        ignored = {OBJECT_GRAPH_KEY, f"save_counter{VALUE_SUFFIX}"}
+        return bool(self.available.keys() - self._matches.keys() - ignored)
 
     def report(self, also_missing: Mapping[str, str] | None = None) -> RestoreReport:
         """What has been matched so far. `also_missing` gives the names of more targets by key."""
@@ -216,7 +235,7 @@ class Matcher:
         matches = self._matches.values()
         used = {match.stored.key for match in matches} | {OBJECT_GRAPH_KEY}
         mismatched = {k: text for k, (text, _) in self._problems.items() if k not in self._missing}
-        mismatched |= {key: text for key, text in self._skipped.items() if text}
+        mismatched |= {key: text for key, text in self.skipped.items() if text}
         used |= {self.available[key].key for key in mismatched if key in self.available}
         tensors = {**self.reader.tensors, **self.available}
         names = {**{key: tensor.label.name for key, tensor in tensors.items()}, **also_missing}

@@ -14,9 +14,11 @@ NodeProto: TypeAlias = Any  # One of its `nodes`, whose index is the node's id.
 EdgeProto: TypeAlias = Any  # One of a node's `children`.
 Trackable: TypeAlias = Any  # A live object that a node stands for, on any backend.
 ItemValue: TypeAlias = Any  # A variable or its holding, a tensor, an array, or a `SaveSpec`.
+ChildrenOf: TypeAlias = Callable[[Trackable], Iterable[tuple[str, Trackable]]]
 
+ATTRIBUTES = "/.ATTRIBUTES/"  # In each key of an object, it follows the object's path.
 VALUE = "VARIABLE_VALUE"
-VALUE_SUFFIX = f"/.ATTRIBUTES/{VALUE}"
+VALUE_SUFFIX = ATTRIBUTES + VALUE
 
 
 class Item(NamedTuple):
@@ -40,23 +42,38 @@ class ObjectGraph:
     # For each registered saver, the objects that it saves, by path.
     registered: Mapping[str, Mapping[str, Trackable]] = dataclasses.field(default_factory=dict)
     has_names: bool = False  # Whether any variable has a path for a name.
+    node_ids: dict[int, int] = dataclasses.field(default_factory=dict)  # By the id of the object.
+    # By node, what the save records of it, and by node and place, what lies outside the graph.
+    annotations: dict[int, Any] = dataclasses.field(default_factory=dict)
+    places: dict[tuple[int, str], Trackable] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def walk(
-        cls,
-        root: Trackable,
-        proto: GraphProto,
-        children_of: Callable[[Trackable], Iterable[tuple[str, Trackable]]],
-    ) -> ObjectGraph:
+    def walk(cls, root: Trackable, proto: GraphProto, children_of: ChildrenOf) -> ObjectGraph:
         """Numbers all that `root` reaches, and adds their nodes and edges to an empty `proto`."""
-        graph, node_ids = cls([root], [""], proto), {id(root): 0}
-        for node_id, obj in enumerate(graph.objects):  # The list grows as it is walked.
-            node = proto.nodes.add()
-            for name, child in children_of(obj):
-                if id(child) not in node_ids:
-                    node_ids[id(child)] = len(graph.objects)
-                    graph.objects.append(child)
-                    step = name.replace(".", "..").replace("/", ".S")  # See `graphs.names_in`.
-                    graph.paths.append(f"{graph.paths[node_id]}/{step}" if node_id else step)
-                node.children.add(node_id=node_ids[id(child)], local_name=name)
+        graph = cls([root], [""], proto, node_ids={id(root): 0})
+        graph._add_nodes(children_of)
         return graph
+
+    def extend(self, node_id: int, name: str, child: Trackable, children_of: ChildrenOf) -> None:
+        """Adds an edge, and the objects that only it leads to. Those before it keep their keys."""
+        self._add_edges(node_id, self.proto.nodes[node_id], [(name, child)])
+        self._add_nodes(children_of)
+
+    def _add_nodes(self, children_of: ChildrenOf) -> None:
+        nodes, node_id = self.proto.nodes, len(self.proto.nodes)
+        while node_id < len(self.objects):
+            node = nodes.add()
+            if children := children_of(self.objects[node_id]):
+                self._add_edges(node_id, node, children)
+            node_id += 1
+
+    def _add_edges(
+        self, node_id: int, node: NodeProto, children: Iterable[tuple[str, Trackable]]
+    ) -> None:
+        for name, child in children:
+            if id(child) not in self.node_ids:
+                self.node_ids[id(child)] = len(self.objects)
+                self.objects.append(child)
+                step = name.replace(".", "..").replace("/", ".S")  # See `graphs.names_in`.
+                self.paths.append(f"{self.paths[node_id]}/{step}" if node_id else step)
+            node.children.add(node_id=self.node_ids[id(child)], local_name=name)

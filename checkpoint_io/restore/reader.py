@@ -19,6 +19,7 @@ from checkpoint_io.errors import (
     FormatError,
     explained,
 )
+from checkpoint_io.pairing.nodes import Node
 from checkpoint_io.restore.fetching import VANISHED, Fetcher, ReadFailure
 from checkpoint_io.restore.ranges import Destination, PieceRead, StringSink, chunks_of, merge
 from checkpoint_io.runtime.parallel import Bytes, run_jobs
@@ -95,7 +96,6 @@ class Reader(abc.ABC):
         prefix: The checkpoint's prefix, or the path of its file.
         format_name: The format, for messages and reports.
         has_checksums: Whether a read finds values that were damaged.
-        has_positional_keys: Whether a key gives only a weight's position in a Keras model.
         stock_readable: Whether TensorFlow's own ops can read `prefix`.
         optimizer_keys: The keys of optimizer state, or None if the checkpoint does not say.
         metadata: What the writer said of the file as a whole, as JSON.
@@ -105,7 +105,6 @@ class Reader(abc.ABC):
 
     format_name: ClassVar[str]
     has_checksums = False
-    has_positional_keys = False
     stock_readable = False
     optimizer_keys: Set[str] | None = None
     metadata = policy = record = ""
@@ -150,9 +149,9 @@ class Reader(abc.ABC):
     def attach_names(self) -> None:  # noqa: B027
         """Gives the tensors their labels, if the format needs another read for that."""
 
-    def optimizer_variables(self) -> list[dict[int, str]]:
-        """For each Keras optimizer, the keys of its variables by their positions in its list."""
-        return []
+    def structure(self) -> Node | None:
+        """The objects that the tensors belong to, if the format records any."""
+        return None
 
     def damage_outside_tensors(self) -> list[Damage]:
         """Checks the checksums of whatever else the format stores, such as a model's config."""

@@ -8,9 +8,9 @@ import functools
 import tensorflow as tf
 
 from checkpoint_io.cluster.team import Team
-from checkpoint_io.keras.graph.untracked import require_reachable
 from checkpoint_io.keras.objects import ObjectState
 from checkpoint_io.keras.private.tracking import is_trackable
+from checkpoint_io.keras.untracked import require_reachable
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.restore.matching import Matcher
 from checkpoint_io.restore.object_graph import Item
@@ -36,7 +36,7 @@ class GraphState(ObjectState):
         if tf.executing_eagerly() and cluster.in_cluster():
             with tf.device(None):
                 graph = walk(checkpoints.graph_view(self.checkpoint))
-                if cluster.are_shared(capture.items_of(graph)):
+                if cluster.are_shared(capture.items_of(graph, with_assets=False)):
                     return functools.partial(cluster.new_team, timeout)
         return Team.alone
 

@@ -158,13 +158,8 @@ def _oldest_first(readers: list[Reader]) -> list[Reader]:
 
 
 def _tensors(reader: Reader, drop_optimizer: bool) -> dict[str, Match]:
-    """The tensors by their plain keys, which do not depend on which Keras 3 weights are frozen."""
-    reader.attach_names()
-    return {
-        match.stored.label.plain_key or match.key: match
-        for match in select(reader, None, drop_optimizer)
-        if not match.key.startswith(TRAINING_STATE)
-    }
+    matches = select(reader, None, drop_optimizer)
+    return {match.key: match for match in matches if not match.key.startswith(TRAINING_STATE)}
 
 
 class _Average(StoredState):
@@ -176,12 +171,11 @@ class _Average(StoredState):
 
     def sources(self) -> Sequence[Source]:
         newest, limit = self.reader, threading.Semaphore(_SUMS_AT_ONCE)
-        older = [(reader, _tensors(reader, self._drop_optimizer)) for reader in self._older]
         tensors = _tensors(newest, self._drop_optimizer)
-        for reader, own in older:
-            _require_same_tensors(reader, own, newest, tensors)
-            if reader.has_positional_keys and newest.has_positional_keys:
-                _require_same_positions(reader, newest, tensors)
+        older = [
+            (reader, _terms(reader, _tensors(reader, self._drop_optimizer), newest, tensors))
+            for reader in self._older
+        ]
         sources: list[Source] = []
         for key, match in tensors.items():
             parts = StoredSource.of_pieces(newest, match) if stock_needs_slices(match) else []
@@ -193,7 +187,7 @@ class _Average(StoredState):
                     sources.append(part)
         if (graph := read_graph(newest)) is not None:
             if self._drop_optimizer:
-                graph_edits.follow_keys(graph, {match.key: match.key for match in tensors.values()})
+                graph_edits.follow_keys(graph, {key: key for key in tensors}, newest.tensors)
             encoded = graph.SerializeToString()
             sources.append(array_source(OBJECT_GRAPH_KEY, encoded, snapshot=False))
         return sources
@@ -203,29 +197,26 @@ def _is_averaged(match: Match) -> bool:
     return "float" in match.dtype.name or "complex" in match.dtype.name
 
 
-def _require_same_tensors(
+def _terms(
     a: Reader, in_a: Mapping[str, Match], b: Reader, in_b: Mapping[str, Match]
-) -> None:
-    first, second = (
-        {(key, m.dtype.name, m.shape) for key, m in matches.items() if _is_averaged(m)}
-        for matches in (in_a, in_b)
-    )
-    if keys := sorted({key for key, *_ in first ^ second}):
+) -> dict[str, Match]:
+    """The counterpart in `a` of each tensor of `b` that is averaged. All such must have one."""
+    pairs = counterparts.find(a, b, allows_new_names=False)
+    terms = {
+        other: in_a[key]
+        for key, other in pairs.items()
+        if key in in_a and other in in_b
+        if (in_a[key].dtype, in_a[key].shape) == (in_b[other].dtype, in_b[other].shape)
+    }
+    left = [match for key, match in in_a.items() if pairs.get(key) not in terms]
+    left += [match for key, match in in_b.items() if key not in terms]
+    if names := sorted({name_of(match.stored) for match in left if _is_averaged(match)}):
         raise MismatchError(
-            f"{a.prefix} and {b.prefix} cannot be averaged: one lacks {listing(keys)}, or has "
+            f"{a.prefix} and {b.prefix} cannot be averaged: one lacks {listing(names)}, or has "
             "another shape or dtype there. If only optimizer state differs, pass "
             "--drop-optimizer (drop_optimizer=True)."
         )
-
-
-def _require_same_positions(a: Reader, b: Reader, keys: Iterable[str]) -> None:
-    """Refuses files in which one key, being only a position, stands for different layers."""
-    pairs = counterparts.find(a, b)
-    if moved := [name_of(a.tensors[key]) for key in keys if pairs.get(key, key) != key]:
-        raise MismatchError(
-            f"{a.prefix} and {b.prefix} cannot be averaged: their layers are in different orders "
-            f"({listing(moved)}). Convert each with --names, and average the results."
-        )
+    return terms
 
 
 class _Mean(Source):

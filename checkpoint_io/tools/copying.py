@@ -124,7 +124,7 @@ class Copy(StoredState):
         if self.rules is None and not self.drop_optimizer:
             stored = Match.as_stored(reader.tensors[OBJECT_GRAPH_KEY])
             return [*sources, StoredSource(reader, stored)]
-        graph_edits.follow_keys(graph, {match.stored.key: match.key for match in matches})
+        graph_edits.follow_keys(graph, {m.stored.key: m.key for m in matches}, reader.tensors)
         return [*sources, array_source(OBJECT_GRAPH_KEY, graph.SerializeToString(), snapshot=False)]
 
 

@@ -2,153 +2,51 @@
 
 from __future__ import annotations
 
-import collections
-import re
-from collections.abc import Callable, Hashable, Mapping
-
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
-from checkpoint_io.formats import keras_names
 from checkpoint_io.pairing import name_pairs
-from checkpoint_io.restore.object_graph import VALUE_SUFFIX
+from checkpoint_io.pairing.nodes import Node, Role
+from checkpoint_io.pairing.pair import pair
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.tools.copying import name_of
 
-_POSITIONAL = re.compile(r"(^|/)(layer(_with_weights)?-)?[0-9]+(/|$)")
-Tensors = dict[str, StoredTensor]
 
-
-def find(a: Reader, b: Reader) -> dict[str, str]:
-    """The key in `b` for each key in `a` that has a counterpart."""
+def find(a: Reader, b: Reader, allows_new_names: bool = True) -> dict[str, str]:
+    """The key in `b` for each key in `a` that has a counterpart. Objects pair as in a restore."""
     a.attach_names()
     b.attach_names()
-    search = _Search(a, b)
-    if not all(any(t.label.name for t in reader.tensors.values()) for reader in (a, b)):
-        search.by(lambda tensor: tensor.key)
-    search.by(lambda tensor: None if _POSITIONAL.search(_path(tensor)) else _path(tensor))
-    search.by_name(any_key=not all(OBJECT_GRAPH_KEY in reader.tensors for reader in (a, b)))
-    search.by(lambda tensor: None if _is_slot(tensor) else _path(tensor))
-    if a.has_positional_keys or b.has_positional_keys:
-        search.by_layer(*search.names)
-        search.by_layer(_attributes(a), _attributes(b))
-        search.take(name_pairs.pair_equal(_optimizer_places(a), _optimizer_places(b)))
-    search.slots()
-    return search.pairs
-
-
-def _path(tensor: StoredTensor) -> str:
-    """A key that does not depend on what is frozen."""
-    return tensor.label.plain_key or tensor.key
-
-
-def _is_slot(tensor: StoredTensor) -> bool:
-    """Whether a tensor is optimizer state that is named after a weight."""
-    name = tensor.label.name
-    return name.startswith("optimizer/") and name.count("/") > 1 and name != tensor.key
-
-
-class _Search:
-    """The pairs so far, and the tensors that are left on each side."""
-
-    def __init__(self, a: Reader, b: Reader) -> None:
-        self._all = a.tensors, b.tensors
-        self._a, self._b = (
-            {key: t for key, t in side.items() if key != OBJECT_GRAPH_KEY} for side in self._all
+    left = [{k: t for k, t in r.tensors.items() if k != OBJECT_GRAPH_KEY} for r in (a, b)]
+    first, second, pairs = a.structure(), b.structure(), {}
+    if first is not None and second is not None:
+        pairing = pair(
+            _like(first, second), _like(second, first), allows_new_names=allows_new_names
         )
-        self._b_names = {key: name_of(tensor) for key, tensor in self._b.items()}
-        own = {key: name_of(tensor) for key, tensor in self._a.items()}
-        self._a_names = name_pairs.renumbered(own, self._b_names.values())
-        # In tensors with no label, such as "layer_1/w", the numbers are the user's.
-        if not any(t.label.name for side in self._all for t in side.values()):
-            self._a_names = own
-        self.names = self._a_names, self._b_names
-        self.pairs: dict[str, str] = {}
-
-    def take(self, pairs: Mapping[str, str]) -> None:
-        for key, other in pairs.items():
-            if key in self._a and other in self._b:
-                self.pairs[key] = other
-                del self._a[key], self._b[other]
-
-    def by(self, mark: Callable[[StoredTensor], Hashable]) -> None:
-        marks = (
-            {key: value for key, tensor in side.items() if (value := mark(tensor)) is not None}
-            for side in (self._a, self._b)
-        )
-        self.take(name_pairs.pair_equal(*marks))
-
-    def by_name(self, any_key: bool) -> None:
-        """Pairs by name. Unless `any_key`, two different keys that the user chose never pair."""
-        pairs = name_pairs.pair_equal(
-            {key: self._a_names[key] for key in self._a},
-            {key: self._b_names[key] for key in self._b},
-        )
-        self.take(
-            {
-                key: other
-                for key, other in pairs.items()
-                if any_key or _POSITIONAL.search(f"{key}/{other}")
-            }
-        )
-
-    def by_layer(self, a_names: Mapping[str, str], b_names: Mapping[str, str]) -> None:
-        """Pairs layers by their last scopes, since a Keras file may lack the outer ones."""
-        first, second = _layers(self._a, a_names), _layers(self._b, b_names)
-        paths = ({path: path for path in side} for side in (first, second))
-        for path, other in name_pairs.pair_by_ending(*paths).items():
-            sides = first[path], second[other]
-            # Within a layer: by name, then by number, and by shape if the file has only numbers.
-            for words in (*sides,), map(_numbered, sides):
-                self.take(name_pairs.pair_equal(*words))
-            if any(word.isdecimal() for side in sides for word in side.values()):
-                shapes = (
-                    {key: left[key].shape for key in side if key in left}
-                    for side, left in zip(sides, (self._a, self._b), strict=True)
-                )
-                self.take(name_pairs.pair_equal(*shapes))
-
-    def slots(self) -> None:
-        """Pairs the slots of paired weights, even if the weights' names differ."""
-        a, b = self._all
-        weights = {name_of(a[key]): name_of(b[other]) for key, other in self.pairs.items()}
-        names = {}
-        for key, tensor in self._a.items():
-            name = tensor.label.name.removeprefix("optimizer/")
-            for weight, mark, kind in (name.rpartition("/"), name.rpartition("_")):
-                if _is_slot(tensor) and weight in weights:
-                    names[key] = f"optimizer/{weights[weight]}{mark}{kind}"
-        self.take(name_pairs.pair_equal(names, {key: self._b_names[key] for key in self._b}))
-        # Where names repeat, as with two optimizers, the same name in the same place will do.
-        self.take({k: k for k in self._a if self._a_names[k] == self._b_names.get(k)})
+        for old, new in pairing.pairs:
+            if len(old.tensors) == len(new.tensors) == 1:
+                pairs[old.tensors[0].key] = new.tensors[0].key
+            elif old.tensors and new.tensors:
+                pairs |= name_pairs.pair_equal(_endings(old), _endings(new))
+        # What remains is outside the objects, such as the state of a `fit`.
+        for root, tensors in zip((first, second), left, strict=True):
+            for tensor in (tensor for node in root.walk() for tensor in node.tensors):
+                tensors.pop(tensor.key, None)
+    pairs |= {key: key for key in left[0].keys() & left[1].keys()}
+    return pairs | _by_name(*({k: t for k, t in s.items() if k not in pairs} for s in left))
 
 
-def _attributes(reader: Reader) -> dict[str, str]:
-    """The attributes that lead to each weight. Stock TensorFlow may keep no better name."""
-    paths = {}
-    for key, tensor in reader.tensors.items():
-        parts = _path(tensor).removesuffix(VALUE_SUFFIX).split("/")
-        paths[key] = "/".join(part.lstrip("_") for part in parts if part != "vars")
-    return {key: path for key, path in paths.items() if "optimizer" not in path.split("/")}
+def _like(root: Node, other: Node) -> Node:
+    """A checkpoint's only model, if the other side is a model and nothing else."""
+    models = [child for child in root.children.values() if child.role in (Role.LAYER, Role.OBJECT)]
+    is_alone = other.role is Role.LAYER and root.role is Role.OBJECT and len(models) == 1
+    return models[0] if is_alone else root
 
 
-def _layers(tensors: Tensors, names: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """The last word of each weight's name, by its layer and then by its key."""
-    found: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for key in tensors.keys() & names.keys():
-        layer, _, word = names[key].rpartition("/")
-        if not names[key].startswith("optimizer/"):
-            found[layer][key] = word
-    return found
+def _endings(node: Node) -> dict[str, str]:
+    return {tensor.key: tensor.key.rpartition("/")[2] for tensor in node.tensors}
 
 
-def _numbered(words: Mapping[str, str]) -> Mapping[str, str]:
-    """Replaces the names of a built-in layer's weights by the numbers that Keras saves."""
-    for order in keras_names.WEIGHT_ORDERS:
-        if sorted(order) == sorted(words.values()):
-            return {key: str(order.index(word)) for key, word in words.items()}
-    return words
-
-
-def _optimizer_places(reader: Reader) -> dict[str, tuple[int, int]]:
-    """Each variable's place in its optimizer's list, and the length of that list."""
-    lists = reader.optimizer_variables()
-    return {key: (place, len(keys)) for keys in lists for place, key in keys.items()}
+def _by_name(a: dict[str, StoredTensor], b: dict[str, StoredTensor]) -> dict[str, str]:
+    first, second = ({key: name_of(tensor) for key, tensor in side.items()} for side in (a, b))
+    # In tensors with no label, such as "layer_1/w", the numbers are the user's.
+    if any(tensor.label.name for tensor in (*a.values(), *b.values())):
+        first = name_pairs.renumbered(first, second.values())
+    return name_pairs.pair_equal(first, second)

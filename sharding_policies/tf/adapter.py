@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.experimental import dtensor
 
-from sharding_policies import geometry
+from sharding_policies import geometry, slot_names
 from sharding_policies.errors import PolicyError
 from sharding_policies.geometry import Box
 from sharding_policies.slice_spec import format_spec, parse_spec
@@ -22,6 +23,9 @@ TensorShard = dict[str, dict[Any, Any]]
 
 # Stock TensorFlow reassembles these, but has no kernel that slices them.
 _NO_SLICE_KERNEL = ("int4", "uint4")
+# A callback sees only keys, which show a Keras optimizer by the attribute of its step counter.
+_STEP_COUNTER = re.compile(r"(.*/)_iterations")
+_LEGACY_SLOT = "/.OPTIMIZER_SLOT/"
 
 
 def shard_tensors(policy: Planner, shardables: Sequence[Any]) -> list[TensorShard]:
@@ -37,7 +41,8 @@ def shard_tensors(policy: Planner, shardables: Sequence[Any]) -> list[TensorShar
 
 def cut_tensors(policy: Planner, shardables: Sequence[Any], device: str = "") -> list[TensorShard]:
     """`shard_tensors` for any policy. Tensors are cut on `device`, or else on each task's CPU."""
-    kept = [(s, info) for s in shardables if (info := storable(describe(s)))]
+    described = zip(shardables, _with_slot_names(shardables), strict=True)
+    kept = [(s, info) for s, found in described if (info := storable(found))]
     layout = lay_out(policy, [info for _, info in kept])
     shards = []
     for cuts in layout.shards:
@@ -60,6 +65,35 @@ def describe(shardable: Any) -> TensorInfo:
     name = name.removesuffix(":0")
     plain_key = f"{before.rpartition('/')[0]}/{name}".lstrip("/") if found else ""
     return with_details(info, name=name, _plain_key=plain_key)
+
+
+def _with_slot_names(shardables: Sequence[Any]) -> list[TensorInfo]:
+    """Describes tensors, and names optimizer state after its weights, as our own saver does."""
+    infos = [describe(shardable) for shardable in shardables]
+    paths = [info.key.partition("/.ATTRIBUTES/")[0] for info in infos]
+    counters = (_STEP_COUNTER.fullmatch(path) for path in paths)
+    optimizers = tuple(found[1] for found in counters if found)
+    slots = {
+        number: info.name if info.name != info.key else _own_name(shardables[number])
+        for number, (info, path) in enumerate(zip(infos, paths, strict=True))
+        if _LEGACY_SLOT in path or (path.startswith(optimizers) and not info._plain_key)
+    }
+    if not slots:
+        return infos
+    weights = {paths[n]: n for n in range(len(infos)) if n not in slots}
+    names = {n: infos[n].name if infos[n].name != infos[n].key else p for p, n in weights.items()}
+    owners = slot_names.owners_by_name(slots, names.items())
+    for number, name in slots.items():
+        owner = weights.get(paths[number].partition(_LEGACY_SLOT)[0], owners.get(number))
+        has_its_shape = owner is not None and infos[owner].shape == infos[number].shape
+        name = slot_names.slot_name(name, "" if owner is None else names[owner], has_its_shape)
+        infos[number] = with_details(infos[number], name=name)
+    return infos
+
+
+def _own_name(shardable: Any) -> str:
+    name = getattr(getattr(shardable, "trackable", None), "name", shardable.checkpoint_key)
+    return str(name).removesuffix(":0")
 
 
 def _describe(shardable: Any) -> TensorInfo:

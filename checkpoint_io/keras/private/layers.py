@@ -1,14 +1,9 @@
-"""The insides of Keras layers and variables. It imports neither Keras nor TensorFlow.
-
-A place says where a layer lists a variable or an inner layer: "weight_0", "layer_2/seed_0".
-"""
+"""The insides of Keras layers and variables. It imports neither Keras nor TensorFlow."""
 
 from __future__ import annotations
 
-import re
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from checkpoint_io.keras.types import Layer, Metric, Variable
 from checkpoint_io.pairing.wiring import inputs_first
@@ -18,12 +13,6 @@ _LISTS = {
     "seed": "_seed_generators",
     "weight": "_trainable_variables",
     "state": "_non_trainable_variables",
-}
-_BOOKKEEPING = {
-    *_LISTS.values(),
-    "_layers",
-    "_self_unconditional_checkpoint_dependencies",
-    "_self_unconditional_dependency_names",
 }
 
 
@@ -44,11 +33,25 @@ def is_any_keras_layer(obj: object) -> bool:
     return is_keras3_layer(obj) or isinstance(obj, getattr(older, "Layer", ()))
 
 
-def is_step(obj: object) -> bool:
-    """Whether `obj` is a layer, or another operation of a functional model."""
-    return is_any_keras_layer(obj) or isinstance(
-        obj, getattr(sys.modules.get("keras"), "Operation", ())
-    )
+def is_functional(model: Layer) -> bool:
+    """Whether a model is a graph of layers."""
+    return "_nodes_by_depth" in vars(model)
+
+
+def is_built(layer: Layer) -> bool:
+    """Whether a layer has its weights, although Keras may never mark it as built.
+
+    That is so for a model with no `call`, and for the lookup inside a `TextVectorization`.
+    """
+    has_no_call = type(layer).call.__qualname__ in ("Model.call", "Layer.call")
+    return bool(layer.built) or has_no_call or inherits_from(layer, "IndexLookup")
+
+
+def waits_for_input(model: Layer) -> bool:
+    """Whether a sequential model of Keras 3 has yet to build its layers and its graph."""
+    if model.built or not is_keras3_layer(model) or not inherits_from(model, "Sequential"):
+        return False
+    return not all(layer.built for layer in model._layers)
 
 
 def has_branches(model: Layer) -> bool:
@@ -81,44 +84,8 @@ def own_variables(layer: Layer) -> dict[str, Variable]:
 def inner_layers(layer: Layer) -> dict[str, Layer]:
     """The layers directly inside a Keras 3 layer, by their place in it."""
     inner = layer._layers if is_keras3_layer(layer) else ()
-    return {f"layer_{number}": one for number, one in enumerate(inner)}
-
-
-def routes_in(layer: Layer) -> dict[str, list[str | int]]:
-    """By place, the attribute, dict keys and list positions that lead to what a layer holds."""
-    members = {**own_variables(layer), **inner_layers(layer)}
-    if not members or hasattr(layer, "_nodes_by_depth"):  # Its graph orders a functional model.
-        return {}
-    places = {id(member): place for place, member in members.items()}
-    routes: dict[str, list[str | int]] = {}
-    found: list[tuple[list[str | int], Any]] = [
-        ([name], value) for name, value in sorted(vars(layer).items()) if name not in _BOOKKEEPING
-    ]
-    seen = set()
-    for route, value in found:
-        if id(value) in places:
-            routes.setdefault(places[id(value)], route)
-        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
-            seen.add(id(value))
-            steps: Iterable[str | int] = (
-                map(str, value) if isinstance(value, dict) else range(len(value))
-            )
-            for step, item in zip(
-                steps, value.values() if isinstance(value, dict) else value, strict=True
-            ):
-                if id(item) in places or isinstance(item, dict | list | tuple):
-                    found.append(([*route, step], item))
-    return routes
-
-
-def layers_within(
-    layer: Layer, skip: Container[int], place: str = ""
-) -> Iterator[tuple[str, Layer]]:
-    """A layer and those inside it, each with its place, without those whose id is in `skip`."""
-    yield place, layer
-    for name, inner in inner_layers(layer).items():
-        if id(inner) not in skip:
-            yield from layers_within(inner, skip, f"{place}{name}/")
+    graph = vars(layer).get("_functional")  # It only holds a sequential model's layers again.
+    return {f"layer_{number}": one for number, one in enumerate(inner) if one is not graph}
 
 
 def path_of(variable: Variable) -> str:
@@ -127,7 +94,7 @@ def path_of(variable: Variable) -> str:
         getattr(variable, "variables", None) if hasattr(variable, "is_sharded_variable") else None
     )
     name = parts[0].name if parts else getattr(variable, "path", None) or variable.name
-    return re.sub(r"(/part_0)?(:0)?$", "", name, count=1)
+    return str(name).removesuffix(":0").removesuffix("/part_0")
 
 
 def when_initialized(variable: Variable, action: Callable[[], object]) -> None:
@@ -168,6 +135,8 @@ def all_layers(layer: Layer) -> list[Layer]:
 
 def own_weights(layer: Layer) -> list[Variable]:
     """The weights that a layer made itself, and not those of its inner layers."""
+    if not is_keras3_layer(layer):
+        return [*layer._trainable_weights, *layer._non_trainable_weights]
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from checkpoint_io.formats.keras_graph import owners_by_name
 from checkpoint_io.keras.private.layers import path_of
 from checkpoint_io.keras.private.patching import after_call
 from checkpoint_io.keras.types import Optimizer, Variable
 from checkpoint_io.restore.object_graph import Trackable
+from sharding_policies.slot_names import owners_by_name
 
 
 def has_listed_slots(obj: object) -> bool:

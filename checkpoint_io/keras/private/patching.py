@@ -21,8 +21,10 @@ def patched(obj: object, name: str, method: Callable[..., Any]) -> Iterator[None
 
 
 def after_call(obj: object, name: str, action: Callable[[], object]) -> None:
-    """Runs `action` after the next call of one object's method."""
+    """Runs `action` once, after the next call of one object's method."""
     state, method = vars(obj), getattr(obj, name)
+    if getattr(method, "pending_action", None) == action:
+        return
 
     def call_then_act(*args: Any, **kwargs: Any) -> Any:
         state.pop(name, None)
@@ -30,4 +32,5 @@ def after_call(obj: object, name: str, action: Callable[[], object]) -> None:
         action()
         return result
 
+    vars(call_then_act)["pending_action"] = action
     state[name] = call_then_act

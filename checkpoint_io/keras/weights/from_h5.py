@@ -1,224 +1,245 @@
-"""Loads the weights in a `.weights.h5` or a `.keras` into a built model."""
+"""Loads one of Keras's own files into a built model: all is checked, and then all is read."""
 
 from __future__ import annotations
 
-import collections
+import dataclasses
+import functools
 import posixpath
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from checkpoint_io.errors import MismatchError
-from checkpoint_io.formats import keras_names
+from checkpoint_io.bundle.entries import Label
 from checkpoint_io.formats.keras_files import KerasReader
-from checkpoint_io.keras.graph.outlines import info_of
-from checkpoint_io.keras.private import derived
-from checkpoint_io.keras.private.file_layout import Branch, layout_of, wraps_lookup
-from checkpoint_io.keras.private.layers import (
-    has_branches,
-    is_keras3_layer,
-    is_keras_variable,
-    own_weights,
-    wiring_of,
-)
+from checkpoint_io.keras.objects import Objects
+from checkpoint_io.keras.private import assets, file_layout, layers
+from checkpoint_io.keras.private.variables import sync_jax_state
 from checkpoint_io.keras.types import Layer, Variable
-from checkpoint_io.keras.weights import vocabularies
-from checkpoint_io.keras.weights.assigning import WeightPairs
-from checkpoint_io.keras.weights.layer_pairs import pair_or_refuse, summary_of
-from checkpoint_io.pairing.name_pairs import in_order, pair_equal, stem_of
+from checkpoint_io.keras.untracked import tensor_of
+from checkpoint_io.keras.weights.vocabularies import stored_vocabulary
+from checkpoint_io.options import CheckpointOptions
+from checkpoint_io.pairing import accounting
+from checkpoint_io.pairing.nodes import ADAPTED, OWN_STATE, Node, Order, Role
+from checkpoint_io.pairing.pair import pair
+from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.pairing.rules import RestoreRules
-from sharding_policies import TensorInfo, log
+from checkpoint_io.restore.job import restore
+from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.reader import Reader
+from checkpoint_io.transfer.targets import Match
+from sharding_policies import TensorInfo, dtypes, log
 from sharding_policies.errors import listing
+from sharding_policies.selectors import warn_unmatched
 
-_IDF, _VOCABULARY = "idf_weights", "vocabulary.txt"
-_LOOKUP = re.compile(r"(string|integer)_lookup|text_vectorization|_lookup_layer")
-# tf_keras also saves its metrics' running totals.
-_METRICS = {"metrics", "_metrics", "compiled_metrics", "compiled_loss"}
+_ASSET_NAMES = {ADAPTED: "vocabulary", OWN_STATE: "assets"}  # For the rules.
 
 
-def pair_file(model: Layer, reader: KerasReader, rules: RestoreRules) -> WeightPairs:
-    """Finds the stored tensors for a model's weights. A rename rule applies to layers' names."""
-    return _Pairing(reader, rules).pair_model(model)
+def load_file(
+    objects: Objects, model: Layer, reader: KerasReader, rules: RestoreRules, in_place: bool
+) -> RestoreReport:
+    """Restores what the rules select, by its name in the file or in the model."""
+    saved = reader.structure(rules._rename)
+    if reader.keras2_layers is None:
+        has_nested_lists = any(node.kind == "container" for node in saved.walk())
+        live = _model_node(model, has_nested_lists)
+    else:
+        live = _keras2_model_node(model)
+    pairing = pair(saved, live, rules)
+    named = [tensor.info() for node in (*saved.walk(), *live.walk()) for tensor in node.tensors]
+    conversions = RestoreRules(
+        cast=rules.cast, resize=rules.resize, skip_mismatch=rules.skip_mismatch
+    )
+    matcher = Matcher(reader, conversions)
+    matcher.converts_floats = True
+    for names, problem in pairing.ambiguous.items():
+        matcher.refuse(names, problem)
+
+    matches: dict[Node, Match] = {}
+    mismatched: set[Node] = set()
+    actions: list[Callable[[], object]] = []
+    restored: set[int] = set()  # The ids of the layers that get their assets.
+    for old, new in pairing.pairs:
+        if old.tensors and new.tensors:
+            (stored,), (wanted,) = old.tensors, new.tensors
+            infos = stored.info(), wanted.label.on(stored.info())
+            stored.label = wanted.label
+            if rules._selects(*infos):
+                if match := matcher.match(stored.key, wanted.dtype, wanted.shape, has_values=True):
+                    matches[new] = match
+                else:
+                    mismatched.add(new)
+        elif old.role is new.role is Role.ASSET:
+            named.append(TensorInfo(f"{new.name}/{_ASSET_NAMES[new.kind]}", "string", (), nbytes=0))
+            if rules._selects(named[-1]):
+                actions += _asset_actions(reader, matcher, old, new, named[-1].name, restored)
+    warn_unmatched([*(rules._include or ()), *rules._exclude], named, "restore rule")
+    missing, unused = accounting.unaccounted(pairing, rules, weights_only=True)
+    matcher.require_accounted(missing, unused)
+    matcher.finish()
+    reader.check(request for match in matches.values() for request in match.requests(match.box))
+
+    # Layers that share a variable each save it. As in Keras, the last one counts.
+    plain = {id(n.ref): (m.key, n.ref) for n, m in matches.items() if not isinstance(n.ref, tuple)}
+    sync_jax_state(model)
+    options = CheckpointOptions(rules=conversions, in_place=in_place)
+    restore(objects.State(None, dict(plain.values()), converts_floats=True), reader, options)
+    stores: dict[int, tuple[Layer, dict[str, Match]]] = {}
+    for node, match in matches.items():
+        if isinstance(node.ref, tuple):
+            layer, entry = node.ref
+            stores.setdefault(id(layer), (layer, {}))[1][entry] = match
+    for layer, entries in stores.values():
+        _load_through_layer(reader, layer, entries)
+    _finish(model, actions)
+
+    with_assets = (node for node in live.walk() if node.role is Role.ASSET)
+    if bare := [node.name for node in with_assets if _lacks_assets(node, restored)]:
+        message = "%s has no vocabulary or assets for %s, which keep their own."
+        log.warning(message, reader.prefix, listing(bare))
+    left = [node for node in live.walk() if node.tensors and node not in matches]
+    report = matcher.report({node.name: node.name for node in left if node not in mismatched})
+    weights = {t.key for node in saved.contents() if node.role is Role.WEIGHT for t in node.tensors}
+    return dataclasses.replace(report, unused=tuple(key for key in report.unused if key in weights))
 
 
-class _Pairing:
-    """Walks the file's groups and the model together."""
+def _lacks_assets(node: Node, restored: set[int]) -> bool:
+    is_needed = node.kind == OWN_STATE or assets.is_adaptable(node.ref)
+    return is_needed and id(node.ref) not in restored
 
-    def __init__(self, reader: KerasReader, rules: RestoreRules) -> None:
-        self._reader, self._rules, self._pairs = reader, rules, WeightPairs()
-        self._names = {path: name and rules._rename(name) for path, name in reader.layers.items()}
-        self._entries: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        self._below: dict[str, list[TensorInfo]] = collections.defaultdict(list)
-        lookups = {posixpath.dirname(name) for name in reader.assets if name.endswith(_VOCABULARY)}
-        for key, tensor in reader.tensors.items():
-            path, entry = keras_names.owner_of(key)
-            if entry == _IDF:
-                lookups.add(path)
-            elif key not in reader.optimizer_keys and _METRICS.isdisjoint(key.split("/")):
-                self._entries[path][entry] = key
-                for outer in keras_names.lineage(path):
-                    self._below[outer].append(tensor.info())
-        # Lookup layers need partners only if the file has state for some of them.
-        if lookups:
-            lookups |= {p for p in reader.layers if _LOOKUP.fullmatch(_kind_at(p))}
-        self._lookups = {outer for path in lookups for outer in keras_names.lineage(path)}
-        self._inside: dict[str, set[str]] = collections.defaultdict(set)
-        for path in reader.layers:
-            for group in filter(None, keras_names.lineage(path)):
-                self._inside[posixpath.dirname(group)].add(group)
-        self._assets = {n for n in reader.assets if posixpath.basename(n) != _VOCABULARY}
-        self._visited: set[int] = set()  # The weights of the layers that the walk has met.
 
-    def pair_model(self, model: Layer) -> WeightPairs:
-        pairs, reader = self._pairs, self._reader
-        nested = any(_kind_at(path) == "container" for path in self._inside)
-        root = layout_of(model, nested)
-        self._kinds = {*map(_kind_at, reader.layers), *(one.kind for one, _ in _within(root, ""))}
-        self._pair(root, "", "")
-        unvisited = (
-            w for w in model.weights if is_keras3_layer(model) and id(w) not in self._visited
-        )
-        pairs.missing += [info_of(weight) for weight in unvisited]
-        pairs.unused = [info.key for info in self._below[""] if info.key not in pairs.live]
-        if self._assets:
-            log.warning(
-                "Only weights and vocabularies are loaded, not %s.", listing(sorted(self._assets))
-            )
-        return pairs
+def _asset_actions(
+    reader: KerasReader, matcher: Matcher, saved: Node, live: Node, name: str, restored: set[int]
+) -> list[Callable[[], object]]:
+    """The call that gives a layer its stored assets, unless there are none or they do not fit."""
+    layer, state = live.ref, dict[str, Any]()
+    if live.kind == OWN_STATE:
+        for path, read in reader.assets.items():
+            if path.startswith(posixpath.join(saved.ref, "")):
+                state[assets.file_entry(posixpath.relpath(path, saved.ref or "."))] = np.array(
+                    read(), object
+                )
+        restored.add(id(layer))
+        return [functools.partial(assets.set_own_state, layer, state)]
+    state, has_tokens, problem = stored_vocabulary(reader, saved.ref, layer)
+    if problem:
+        matcher.mismatch(name, problem)
+    elif has_tokens:
+        restored.add(id(layer))
+    return (
+        [functools.partial(assets.set_adapted_state, layer, state)] if state and not problem else []
+    )
 
-    def _pair(self, branch: Branch, path: str | None, scope: str, owner: Layer = None) -> None:
-        """Pairs a branch with the file's group at `path`, if any. `owner` is the layer above."""
-        if branch.layer is None:
-            partners = {} if path is None else self._pair_list(branch, path, scope, owner)
-        else:
-            scope = posixpath.join(scope, getattr(branch.layer, "name", ""))
-            self._pair_layer(branch.layer, path, scope)
-            partners = {} if path is None else self._pair_attributes(branch, path)
-        for place, member in branch.members.items():
-            self._pair(member, partners.get(place), scope, branch.layer)
 
-    def _pair_attributes(self, branch: Branch, path: str) -> dict[str, str]:
-        stored = {posixpath.basename(inner): inner for inner in self._inside.get(path, ())}
-        if keras_names.OLD_LAYERS in stored:
-            stored.setdefault("layers", stored[keras_names.OLD_LAYERS])
-        for name in branch.members:  # Keras 3 made some of tf_keras's private attributes public.
-            if f"_{name}" in stored and f"_{name}" not in branch.members:
-                stored.setdefault(name, stored[f"_{name}"])
-        return {name: stored[name] for name in branch.members if name in stored}
+def _finish(model: Layer, actions: list[Callable[[], object]]) -> None:
+    inner = [layer for layer in layers.all_layers(model) if not assets.is_lookup(layer)]
+    if any([*map(assets.refresh, inner), *(action() for action in actions)]):
+        assets.retrace(model)
 
-    def _pair_list(self, branch: Branch, path: str, scope: str, owner: Layer) -> dict[str, str]:
-        """Pairs a list's layers. The file numbers them by class, so it orders only within one."""
-        own, stored = {}, {}
-        for place, member in branch.members.items():
-            within = list(_within(member, scope))
-            infos = [
-                self._info(value, inner, entry, {})
-                for one, inner in within
-                for entry, value in _store_of(one.layer).items()
-            ]
-            if infos or (self._lookups and any(derived.is_lookup(one.layer) for one, _ in within)):
-                name = getattr(member.layer, "name", "")
-                own[place] = summary_of(name, infos, self._rules, stem_of(member.kind))
-        for inner in in_order(self._inside.get(path, ())):
-            if self._below[inner] or inner in self._lookups:
-                name = self._names.get(inner, "")
-                found = summary_of(name, self._below[inner], self._rules, _kind_at(inner))
-                paths = list(map(self._rules._rename, found.paths)) if name else []
-                stored[inner] = found._replace(paths=paths)
-        live_wiring = wiring_of(owner)
-        saved_wiring = (
-            self._reader.config.wirings.get(posixpath.dirname(path), ()) if live_wiring else ()
-        )
-        return pair_or_refuse(
-            self._reader,
-            stored,
-            own,
-            self._kinds,
-            branching=branch.is_dict or has_branches(owner),
-            wirings=(list(map(self._rules._rename, saved_wiring)), live_wiring),
-            skip_mismatch=self._rules.skip_mismatch,
-        )
 
-    def _pair_layer(self, layer: Layer, path: str | None, scope: str) -> None:
-        self._visited.update(map(id, own_weights(layer) if is_keras3_layer(layer) else ()))
-        if derived.is_lookup(layer):
-            if path is not None:
-                self._pair_lookup(layer, path, scope)
-            return
-        store = _store_of(layer)
-        keys = {} if path is None else self._entries.get(path, {})
-        infos = {entry: self._info(value, scope, entry, keys) for entry, value in store.items()}
-        if store.keys() != keys.keys():  # With one more or less, the numbers mean other weights.
-            self._pairs.missing += infos.values()
-            return
-        keys = self._by_shape(scope, infos, keys)
-        self._pairs.live.update({keys[entry]: info for entry, info in infos.items()})
-        if store and _loads_plainly(layer, store):
-            self._pairs.variables.update({keys[entry]: value for entry, value in store.items()})
-        elif store:
-            self._pairs.self_loading.append((layer, keys))
-
-    def _by_shape(
-        self, scope: str, infos: dict[str, TensorInfo], keys: dict[str, str]
-    ) -> dict[str, str]:
-        """Reorders a layer's keys by shape, since freezing a weight changes its number."""
-        own = {entry: tuple(info.shape) for entry, info in infos.items()}
-        stored = {entry: self._reader.tensors[key].shape for entry, key in keys.items()}
-        moved = own != stored and sorted(own.values()) == sorted(stored.values())
-        if not moved or not all(map(str.isdecimal, own)):
-            return keys
-        pairs = pair_equal(own, stored)
-        if any(self._rules._selects(infos[entry]) for entry in own.keys() - pairs.keys()):
-            raise MismatchError(
-                f"{self._reader.prefix} has the weights of {scope} in another order, and some "
-                "have the same shape. Make them in the saved order and as trainable as they "
-                "were, or leave the layer out with RestoreRules(exclude=...)."
-            )
-        rest = (entry for entry in stored if entry not in pairs.values())
-        return {entry: keys[pairs.get(entry) or next(rest)] for entry in own}
-
-    def _info(self, value: Variable, scope: str, entry: str, keys: dict[str, str]) -> TensorInfo:
-        if is_keras_variable(value):
-            return info_of(value)
-        name = self._reader.tensors[keys[entry]].label.name if entry in keys else entry
+def _weight_node(name: str, value: Variable, ref: object) -> Node:
+    tensor = tensor_of(name, value)
+    if not hasattr(value, "assign"):
         array = value if hasattr(value, "dtype") else np.asarray(value)
-        return info_of(array, f"{scope}/{posixpath.basename(name)}")
-
-    def _pair_lookup(self, layer: Layer, path: str, scope: str) -> None:
-        key, adapted = posixpath.join(path, "vars", _IDF), {}
-        if key in self._reader.tensors:
-            adapted[derived.IDF] = vocabularies.read_whole(self._reader, key)
-        read = self._reader.assets.get(posixpath.join(path, _VOCABULARY))
-        vocabularies.add_vocabulary_text(
-            self._pairs, layer, scope, read() if read else b"", adapted
-        )
+        tensor.dtype, tensor.shape = dtypes.lookup(array.dtype), tuple(array.shape)
+    tensor.label = Label(name)
+    return Node(Role.WEIGHT, name, ref=ref, tensors=[tensor])
 
 
-def _store_of(layer: Layer) -> dict[str, Variable]:
-    """The values that a layer would save, apart from a lookup layer's idf weights."""
-    store: dict[str, Variable] = {}
-    if hasattr(layer, "save_own_variables") and not (
-        derived.is_lookup(layer) or wraps_lookup(layer)
-    ):
+def _layer_node(layer: Layer) -> Node:
+    order = Order.BRANCHES if layers.has_branches(layer) else Order.CALLS
+    name, wiring = getattr(layer, "name", ""), layers.wiring_of(layer)
+    return Node(Role.LAYER, name, type(layer).__name__, layer, order=order, wiring=wiring)
+
+
+def _keras2_model_node(model: Layer) -> Node:
+    """A model as Keras 2's own `.h5` has it, with each layer's trainable weights first."""
+    root = _layer_node(model)
+    for layer in getattr(model, "layers", ()):
+        root.listed.append(node := _layer_node(layer))
+        weights = sorted(layer.weights, key=lambda weight: not weight.trainable)
+        node.listed = [_weight_node(weight.path, weight, weight) for weight in weights]
+        # These hold nothing, but their classes show which names are default ones.
+        node.listed += map(_layer_node, layers.all_layers(layer)[1:])
+    root.listed += [_weight_node(w.path, w, w) for w in layers.own_weights(model)]
+    return root
+
+
+def _model_node(model: Layer, has_nested_lists: bool) -> Node:
+    """A model as a `.weights.h5` has it: each layer where Keras's walk first meets it."""
+    seen: dict[int, object] = {}  # It holds the objects, so that no id is used again.
+
+    def node_of(member: object, scope: str, enters_lists: bool) -> Node | None:
+        if id(member) in seen:
+            return None
+        if file_layout.is_saved(member):
+            seen[id(member)] = member
+            node = _layer_node(member)
+            scope = posixpath.join(scope, node.name)
+            _add_own_state(node, scope)
+            for name, inner in file_layout.attributes_of(member, model):
+                if (child := node_of(inner, scope, True)) is None:
+                    continue
+                if name == "layers" and child.role is Role.OBJECT:
+                    node.listed += child.listed
+                else:
+                    node.children[name] = child
+            return node
+        if not enters_lists or not isinstance(member, list | tuple | dict):
+            return None
+        seen[id(member)] = member
+        items = member.values() if isinstance(member, dict) else member
+        listed = [found for item in items if (found := node_of(item, scope, has_nested_lists))]
+        # The file keeps a dict's order and not its keys.
+        order = Order.BRANCHES if isinstance(member, dict) else Order.CALLS
+        return Node(Role.OBJECT, kind="container", listed=listed, order=order) if listed else None
+
+    root = node_of(model, "", False)
+    assert root is not None
+    if layers.is_keras3_layer(model):  # Keras's walk may miss layers, which must not go unnoticed.
+        met = (node.ref for node in root.walk() if node.role is Role.LAYER)
+        found = {
+            id(w) for each in filter(layers.is_keras3_layer, met) for w in layers.own_weights(each)
+        }
+        missed = (weight for weight in model.weights if id(weight) not in found)
+        root.children |= {f"<{w.path}>": _weight_node(w.path, w, w) for w in missed}
+    return root
+
+
+def _add_own_state(node: Node, scope: str) -> None:
+    layer, store = node.ref, dict[str, Any]()
+    if assets.is_lookup(layer) or assets.is_adaptable(layer):
+        node.children[ADAPTED] = Node(Role.ASSET, scope, ADAPTED, layer)
+    elif assets.has_own_assets(layer):
+        node.children[OWN_STATE] = Node(Role.ASSET, scope, OWN_STATE, layer)
+    if hasattr(layer, "save_own_variables") and not file_layout.saves_vocabulary(layer):
         layer.save_own_variables(store)
-    return store
+    is_plain = bool(store) and _loads_plainly(layer, store)
+    # tf_keras stores arrays, under the numbers of their weights.
+    own = layers.own_weights(layer) if layers.is_any_keras_layer(layer) else []
+    words = {str(n): posixpath.basename(layers.path_of(weight)) for n, weight in enumerate(own)}
+    for entry, value in store.items():
+        word = words[entry] if words.keys() == store.keys() else entry
+        name = value.path if layers.is_keras_variable(value) else f"{scope}/{word}"
+        weight = _weight_node(name, value, value if is_plain else (layer, entry))
+        if entry.isdecimal():
+            node.listed.append(weight)
+        else:
+            node.children[entry] = weight
 
 
-def _kind_at(path: str) -> str:
-    return stem_of(posixpath.basename(path))
-
-
-def _within(branch: Branch, scope: str) -> Iterator[tuple[Branch, str]]:
-    """A branch and all that is inside it, each with its scope."""
-    scope = posixpath.join(scope, getattr(branch.layer, "name", "")).rstrip("/")
-    yield branch, scope
-    for member in branch.members.values():
-        yield from _within(member, scope)
-
-
-def _loads_plainly(layer: Layer, store: dict[str, Variable]) -> bool:
+def _loads_plainly(layer: Layer, store: Mapping[str, Variable]) -> bool:
     """Whether loading only assigns variables, unlike with LoRA or with a loader of the user's."""
     is_built_in = type(layer).load_own_variables.__module__.startswith("keras.")
     is_plain = is_built_in and not getattr(layer, "lora_enabled", False)
-    return is_plain and all(map(is_keras_variable, store.values()))
+    return is_plain and all(map(layers.is_keras_variable, store.values()))
+
+
+def _load_through_layer(reader: Reader, layer: Layer, matches: Mapping[str, Match]) -> None:
+    """Loads stored values through a layer's own `load_own_variables`."""
+    store: dict[str, Any] = {}
+    layer.save_own_variables(store)
+    arrays = {entry: np.array(value) for entry, value in store.items()}
+    requests = (match.requests(match.box, arrays[entry]) for entry, match in matches.items())
+    reader.read([request for of_entry in requests for request in of_entry])
+    layer.load_own_variables(arrays)

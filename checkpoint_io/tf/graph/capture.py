@@ -11,8 +11,7 @@ import tensorflow as tf
 from tensorflow.experimental import dtensor
 
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
-from checkpoint_io.formats.labels import live_labels
-from checkpoint_io.keras.graph import untracked
+from checkpoint_io.keras import untracked
 from checkpoint_io.restore.object_graph import Item, ItemValue, ObjectGraph
 from checkpoint_io.save.state import Capture
 from checkpoint_io.tf.distribute.dtensors import dtensor_sources
@@ -33,12 +32,12 @@ from sharding_policies.validation import Cut, Layout
 _Policy: TypeAlias = "ShardingPolicy | tf.train.experimental.ShardingCallback"
 
 
-def items_of(graph: ObjectGraph) -> list[Item]:
+def items_of(graph: ObjectGraph, with_assets: bool = True) -> list[Item]:
     """The items of a checkpoint of the graph, apart from what registered savers write."""
-    untracked.add_untracked(graph, variable_items)
+    untracked.add_items(graph, variable_items, with_assets)
     with tf.device(tensors.host_device()):
         encoded = tf.constant(graph.proto.SerializeToString())
-    labels = live_labels(graph)
+    labels = untracked.labels_of(graph)
     items = [i._replace(label=labels[i.key]) if i.key in labels else i for i in graph.items]
     return [*items, Item(OBJECT_GRAPH_KEY, "", encoded, None)]
 

@@ -7,6 +7,9 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from checkpoint_io.keras import untracked
+from checkpoint_io.keras.private.layers import is_keras_variable
+from checkpoint_io.keras.private.tracking import without_caches
 from checkpoint_io.keras.types import Variable
 from checkpoint_io.restore.object_graph import (
     VALUE,
@@ -27,7 +30,7 @@ def walk(view: GraphView) -> ObjectGraph:
     TensorFlow's own walk costs over 0.1 ms a variable, which would be most of the pause of a
     background save. So plain variables are handled here, and TensorFlow handles the rest.
     """
-    graph = _structure(view)
+    graph = structure(view)
     special: list[int] = []
     registered: dict[str, list[Any]] = {}
     for node_id, obj in enumerate(graph.objects):
@@ -58,11 +61,6 @@ def walk(view: GraphView) -> ObjectGraph:
     return graph
 
 
-def objects_of(view: GraphView) -> list[Trackable]:
-    """The objects that an `ObjectGraphView` reaches, slots included."""
-    return _structure(view).objects
-
-
 def variable_items(key: str, variable: Variable) -> list[Item]:
     """The items to save for any kind of variable, under a key of our choosing."""
     items = []
@@ -77,18 +75,18 @@ def variable_items(key: str, variable: Variable) -> list[Item]:
     return items
 
 
-def _structure(view: GraphView) -> ObjectGraph:
+def structure(view: GraphView) -> ObjectGraph:
+    """The objects that an `ObjectGraphView` reaches, slots included, and their edges."""
     has_slots = False
 
     def children_of(obj: Trackable) -> Iterable[tuple[str, Trackable]]:
         nonlocal has_slots
-        if holdings.is_leaf_variable(obj) and obj is not view.root:
+        if (holdings.is_leaf_variable(obj) or is_keras_variable(obj)) and obj is not view.root:
             return ()
         has_slots = has_slots or hasattr(obj, "get_slot_names")
-        children: Iterable[tuple[str, Trackable]] = view.list_children(obj)
-        return children
+        return without_caches(obj, view.list_children(obj))
 
-    graph = ObjectGraph.walk(view.root, internals.TrackableObjectGraph(), children_of)
+    graph = untracked.walk(view.root, internals.TrackableObjectGraph(), children_of)
     if has_slots:
         _add_slots(graph)
     return graph

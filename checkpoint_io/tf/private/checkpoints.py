@@ -57,11 +57,6 @@ def coordinator_of(status: StockStatus) -> internals.RestoreCoordinator:
     return status._checkpoint
 
 
-def view_of(status: StockStatus) -> internals.ObjectGraphView:
-    """The `ObjectGraphView` that a status was restored into."""
-    return status._object_graph_view
-
-
 def are_all_restored(status: StockStatus, objects: Iterable[internals.Trackable]) -> bool:
     """Whether every object with values was restored, among `objects` and those the restore met."""
     coordinator = coordinator_of(status)

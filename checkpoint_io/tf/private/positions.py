@@ -41,8 +41,8 @@ class Loader(Protocol):
     def initial_value(self, key: str, spec: str, shape: tf.TensorShape | None) -> tf.Tensor:
         """The tensor that a variable is created from."""
 
-    def visit(self, number: int, obj: internals.Trackable) -> None:
-        """Called when an object has been paired with a node, before its children are."""
+    def takes(self, number: int, obj: internals.Trackable) -> bool:
+        """Whether the loader pairs an object that TensorFlow has reached, and all inside it."""
 
     def offers(self, key: str, shape: tf.TensorShape) -> bool:
         """Whether the rules let a key be restored into a shape."""
@@ -84,6 +84,7 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
         # The variables that `_Child` has claimed, by key. None if it may claim no variable.
         is_plain = not (self.slot_restorations or loader.has_rules)
         self.leaves: dict[str, Claim] | None = {} if is_plain else None
+        self._batch: list[tuple[Any, Any, Any]] | None = None  # What `bind_all` has found.
 
     def restore_saveables(
         self,
@@ -92,10 +93,43 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
         registered_savers: RegisteredSavers | None = None,
         reader: object = None,
     ) -> list[tf.Operation]:
+        if self._batch is not None:
+            self._batch.append((tensor_saveables, python_positions, registered_savers))
+            return []
         if self.leaves:
             tensor_saveables, self.leaves = {**self.leaves, **tensor_saveables}, {}
         self.loader.restore(tensor_saveables, python_positions, registered_savers or {})
         return []
+
+    def bind_all(self, objects: Mapping[int, internals.Trackable]) -> None:
+        """Binds objects to nodes, and restores them together.
+
+        TensorFlow follows the edges of those that the loader does not take, where any are left.
+        """
+        positions = (Position(self, number) for number in objects)
+        bind = internals.CheckpointPosition.bind_object
+        bound = [position for position in positions if bind(position, objects[position.proto_id])]
+        self._batch = batch = []
+        try:
+            for position in bound:
+                node, has_slots = position.object_proto, position.proto_id in self.slot_restorations
+                is_leaf = not (node.children or node.slot_variables or has_slots)
+                if is_leaf or self.loader.takes(position.proto_id, position.trackable):
+                    batch.append(position._single_restore()[1:])
+                else:
+                    position._restore_descendants()
+        finally:
+            self._batch = None
+        savers: dict[str, dict[str, Any]] = {}
+        for name, trackables in (item for *_, found in batch for item in (found or {}).items()):
+            savers.setdefault(name, {}).update(trackables)
+        saveables = {key: claim for found, _, _ in batch for key, claim in found.items()}
+        self.restore_saveables(saveables, [p for _, found, _ in batch for p in found], savers)
+
+    def defer(self, obj: internals.Trackable, name: str, number: int) -> None:
+        """Has TensorFlow restore a node into an object's attribute, once that is set."""
+        obj._maybe_initialize_trackable()
+        obj._deferred_dependencies.setdefault(name, []).append(Position(self, number))
 
     def follows_its_variable(self, slot: int) -> bool:
         """Whether a slot was saved with the shape of its variable, and so is resized with it."""
@@ -104,12 +138,13 @@ class Coordinator(internals.RestoreCoordinator):  # type: ignore[misc]
                 self.shape_map.get(a.checkpoint_key)
                 for a in self.object_graph_proto.nodes[n].attributes
             ]
-            for n in (slot, self._slot_owners[slot])
+            for n in (slot, self.slot_owners[slot])
         )
         return own == other
 
     @functools.cached_property
-    def _slot_owners(self) -> dict[int, int]:
+    def slot_owners(self) -> dict[int, int]:
+        """The node of the variable that each slot of a legacy optimizer belongs to."""
         slots = (slot for node in self.object_graph_proto.nodes for slot in node.slot_variables)
         return {slot.slot_variable_node_id: slot.original_variable_node_id for slot in slots}
 
@@ -132,6 +167,18 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
     def create_child_position(self, node_id: int) -> Position:
         kind = Position if self._checkpoint.leaves is None else _Child
         return kind(self._checkpoint, node_id)
+
+    def bind_object(self, trackable: internals.Trackable) -> bool:
+        """Returns whether TensorFlow should visit the object."""
+        is_taken = self._checkpoint.loader.takes(self._proto_id, trackable)
+        return not is_taken and bool(super().bind_object(trackable))
+
+    def restore(self, trackable: internals.Trackable, reader: object = None) -> None:
+        if self._checkpoint.withdrawn:
+            return
+        with tf.init_scope():
+            super().restore(trackable, reader)
+            self._checkpoint.loader.restore({}, (), {})  # The loader may have taken the object.
 
     def _single_restore(self) -> Any:
         """Lets an earlier, deferred restore fill a variable that later ones have only left out.
@@ -160,13 +207,12 @@ class Position(internals.CheckpointPosition):  # type: ignore[misc]
                 return (), {key: held}, (), {}
             if is_uninitialized(obj):
                 return (), keras_claims(self._checkpoint.loader, {key: obj}), (), {}
-        self._checkpoint.loader.visit(self._proto_id, obj)
         return super().gather_ops_or_named_saveables()
 
     def is_simple_variable(self) -> bool:
         """Whether the variable may be created from the stored value, skipping its initializer."""
         loader = self._checkpoint.loader
-        if loader.dry_run or not super().is_simple_variable():
+        if loader.dry_run or self._checkpoint.withdrawn or not super().is_simple_variable():
             return False
         if not loader.has_rules:
             return True

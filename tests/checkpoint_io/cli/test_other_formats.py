@@ -98,10 +98,14 @@ def test_the_mean_of_keras_files_is_the_mean_of_their_weights(run):
     np.testing.assert_allclose(cio.load("mean")["layers/dense_1/vars/0"], expected, atol=1e-7)
 
 
-def test_keras_files_with_layers_in_another_order_are_not_averaged(run):
-    stack("a", "b").save("first.keras")
-    stack("b", "a").save("second.keras")
-    assert "different orders" in run("average", "first.keras", "second.keras", "mean", code=2)
+def test_keras_files_with_layers_in_another_order_are_averaged_by_layer(run):
+    (first := stack("a", "b")).save("first.keras")
+    (second := stack("b", "a")).save("second.keras")
+    run("average", "first.keras", "second.keras", "mean")
+    expected = (first.get_layer("a").kernel.numpy() + second.get_layer("a").kernel.numpy()) / 2
+    np.testing.assert_allclose(cio.load("mean")["layers/dense_1/vars/0"], expected, atol=1e-7)
+    stack("a", "c").save("third.keras")
+    assert "cannot be averaged" in run("average", "first.keras", "third.keras", "other", code=2)
 
 
 def test_variables_are_made_from_safetensors(run):

@@ -260,3 +260,31 @@ def test_quantized_and_lora_layers(prefix, name, x, extra):
         by_keras.load_weights(path)  # Keras merges LoRA into the kernel, which rounds it.
         cio.load_weights(by_us, path)
         assert_alike(by_us, by_keras, x)
+
+
+WRAPPERS = {"Optimizer", "LossScaleOptimizer", "MultiOptimizer"}
+OPTIMIZERS = {
+    kind.__name__: kind
+    for kind in vars(keras.optimizers).values()
+    if inspect.isclass(kind) and issubclass(kind, keras.Optimizer) and kind.__name__ not in WRAPPERS
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "Nadam")) for n in OPTIMIZERS]
+)
+def test_a_restored_optimizer_takes_the_step_of_keras_own_round_trip(prefix, name):
+    def make():
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4), keras.layers.Dense(8)])
+        model.compile(OPTIMIZERS[name](), "mse", run_eagerly=True)
+        return model
+
+    old, ours = make(), make()
+    old.train_on_batch(X, X)
+    old.save(f"{prefix}.keras")
+    cio.Checkpoint(model=ours).read(cio.Checkpoint(model=old).write(prefix))
+    theirs = keras.models.load_model(f"{prefix}.keras")
+    theirs.run_eagerly = True
+    for model in (ours, theirs):
+        model.train_on_batch(X, X)
+    np.testing.assert_equal(ours.get_weights(), theirs.get_weights())

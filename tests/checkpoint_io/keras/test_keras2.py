@@ -83,9 +83,9 @@ def dense(k, *widths, **settings):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: dense(keras, 3), "2 layers with weights"),
+        (lambda: dense(keras, 3), "ambiguous"),
         (lambda: dense(keras, 3, 4), r"layer_with_weights-1/kernel.*\(3, 3\).*\(3, 4\)"),
-        (lambda: dense(keras, 3, 3, use_bias=False), "no place for layer_with_weights-0/bias"),
+        (lambda: dense(keras, 3, 3, use_bias=False), "(?s)unused: .*layer_with_weights-0/bias"),
     ],
 )
 def test_another_architecture_is_refused_and_changes_nothing(make, message, prefix):
@@ -144,7 +144,7 @@ def test_an_h5_is_paired_by_name_whatever_was_frozen(prefix):
     cio.import_keras2_weights(new, path)
     x = np.ones((1, 3), "f")
     np.testing.assert_allclose(new(x), old(x)[::-1], atol=1e-5)
-    with pytest.raises(cio.MismatchError, match="no place for"):
+    with pytest.raises(cio.MismatchError, match="unused: "):
         cio.import_keras2_weights(dense(keras, 3), path)
 
 

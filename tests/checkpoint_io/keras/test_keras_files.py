@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 
 import checkpoint_io as cio
-from checkpoint_io.keras.weights import assigning
+from checkpoint_io.keras.weights import from_h5
 from tests.support.arrays import bits
 from tests.support.edited_models import has_names
 from tests.support.files import flip
@@ -79,7 +79,7 @@ def test_every_weight_goes_through_the_engine_to_its_place(make, path, monkeypat
     saved.optimizer.build(saved.trainable_variables)
     saved.save_weights(path)
     model.layers[1].trainable = False
-    monkeypatch.delattr(assigning, "_load_through_layer")
+    monkeypatch.delattr(from_h5, "_load_through_layer")
     report = load(model, path)
     assert state(model) == state(saved) and len(report.loaded) == len(model.weights)
     assert bits(model(X)) == bits(saved(X))
@@ -99,9 +99,11 @@ def test_given_names_outrank_order(path):
     skip_without_names(path)
     load(model, path)
     assert [state(layer) for layer in model.layers] == [state(one) for one in saved.layers[::-1]]
-    with pytest.raises(cio.MismatchError, match=r"nothing in the file is for .*new/kernel"):
+    with pytest.raises(cio.MismatchError, match=r"(?s)missing: .*new/kernel"):
         load(stack(None, "b", "new"), path)
-    load(renamed := stack("x", "y", "z"), path)
+    with pytest.raises(cio.MismatchError, match=r"rename=\{'a': 'x'\}"):
+        load(renamed := stack("x", "y", "z"), path)
+    load(renamed, path, rename={"a": "x", "b": "z"})
     assert state(renamed) == state(saved)
     load(renamed, path, rename={"b": "x", "a": "z"})
     assert state(renamed.layers[0]) == state(saved.layers[2])
@@ -112,7 +114,7 @@ def test_a_new_head_of_the_old_shape_takes_nothing_if_either_name_is_excluded(pa
     saved.save_weights(path)
     skip_without_names(path)
     head = state(model.layers[1])
-    with pytest.raises(cio.MismatchError, match=r"no place for .*head/kernel"):
+    with pytest.raises(cio.MismatchError, match=r"(?s)unused: .*head/kernel"):
         load(model, path, exclude="other")
     for exclude in ("head", ["head", "other"]):
         load(model, path, exclude=exclude)
@@ -122,8 +124,8 @@ def test_a_new_head_of_the_old_shape_takes_nothing_if_either_name_is_excluded(pa
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: stack("a"), "no place for .*kernel"),
-        (lambda: stack("a", "head", "more"), "nothing in the file is for .*more/kernel"),
+        (lambda: stack("a"), "(?s)unused: .*kernel"),
+        (lambda: stack("a", "head", "more"), "(?s)missing: .*more/kernel"),
         (lambda: stack("a", "head", last=5), r"head/kernel.*\(4, 4\).*\(4, 5\)"),
     ],
 )
@@ -150,9 +152,7 @@ def test_a_rule_excuses_only_what_it_names(path):
     load(model, path, include="head", resize="zeros")
     np.testing.assert_array_equal(model.weights[3], [*saved.weights[3].numpy(), 0])
     half = keras.Sequential([keras.Input((4,)), *(L.Dense(4, dtype="float16") for _ in "ab")])
-    with pytest.raises(cio.MismatchError, match="cast"):
-        load(half, path)
-    load(half, path, cast=True)
+    load(half, path)
     assert bits(half.weights[0]) == bits(saved.weights[0].numpy().astype("float16"))
 
 

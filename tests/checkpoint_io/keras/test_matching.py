@@ -1,5 +1,8 @@
 """Restores into models that were edited after their save."""
 
+import ast
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -92,23 +95,25 @@ def test_listed_slots_follow_their_weight_into_another_partition_count(prefix):
 
 
 @both
-def test_a_renamed_layer_takes_the_values_in_its_place_unless_mismatches_are_skipped(
-    prefix, k, warnings_logged
-):
+def test_another_name_in_one_place_is_refused_with_advice_that_works(prefix, k):
     old, new = stack(k, ["body", "head"]), stack(k, ["body", "other"])
     cio.Checkpoint(model=old).write(prefix)
-    head, rules = values(new.layers[1:]), cio.RestoreRules(skip_mismatch=True)
-    cio.load_weights(new, prefix, options=cio.CheckpointOptions(rules=rules))
-    assert values(new.layers) == values(old.layers[:1]) + head
-    cio.load_weights(new, prefix)
+    before = values(new.layers)
+    for restore in (cio.load_weights, by_checkpoint):
+        with pytest.raises(cio.MismatchError, match="other: ambiguous") as caught:
+            restore(new, prefix)
+    assert values(new.layers) == before
+    found = re.findall(r"RestoreRules\((\w+)=(.*?)\)", str(caught.value))
+    rename, exclude = ({rule: ast.literal_eval(value)} for rule, value in found)
+    for rules in (exclude, {"skip_mismatch": True}):
+        cio.load_weights(new, prefix, rules=cio.RestoreRules(**rules))
+        assert values(new.layers) == values(old.layers[:1]) + before[2:]
+    cio.load_weights(new, prefix, rules=cio.RestoreRules(**rename))
     assert values(new.layers) == values(old.layers)
-    assert "other takes the values of head" in warnings_logged()[-1]
 
 
 @both
-def test_a_new_head_of_the_old_shape_takes_nothing_if_either_name_is_excluded(
-    prefix, k, warnings_logged
-):
+def test_a_new_head_of_the_old_shape_takes_nothing_if_either_name_is_excluded(prefix, k):
     def load(exclude):
         options = cio.CheckpointOptions(rules=cio.RestoreRules(exclude=exclude))
         cio.load_weights(new, prefix, options=options)
@@ -121,7 +126,6 @@ def test_a_new_head_of_the_old_shape_takes_nothing_if_either_name_is_excluded(
     for exclude in ("head", ["head", "other"]):
         load(exclude)
         assert values(new.layers) == values(old.layers[:1]) + head
-    assert "takes the values" not in str(warnings_logged())
 
 
 @both
@@ -227,11 +231,16 @@ def test_what_dicts_and_lists_hold_is_found_by_key_and_position(prefix, named, c
 
 
 @pytest.mark.tensorflow_backend
-def test_layers_that_moved_by_name_must_be_built_first(prefix):
-    cio.Checkpoint(model=stack(tf_keras, "ab")).write(prefix)
-    new = tf_keras.Sequential([tf_keras.layers.Dense(4, name=name) for name in "ba"])
-    with pytest.raises(cio.MismatchError, match="b, a: not built"):
-        cio.Checkpoint(model=new).read(prefix)
+def test_unbuilt_layers_are_restored_by_name_unless_some_have_come_or_gone(prefix):
+    def unbuilt(names):
+        return tf_keras.Sequential([tf_keras.layers.Dense(4, name=name) for name in names])
+
+    cio.Checkpoint(model=(old := stack(tf_keras, "ab"))).write(prefix)
+    cio.Checkpoint(model=(new := unbuilt("ba"))).read(prefix)
+    new(X)
+    assert values(new.layers) == values(old.layers[::-1])
+    with pytest.raises(cio.MismatchError, match="b: not built"):
+        cio.Checkpoint(model=unbuilt("b")).read(prefix)
 
 
 OPTIMIZERS = {

@@ -261,3 +261,73 @@ def test_quantized_values_are_not_parted_from_their_scales(prefix):
     with pytest.raises(cio.MismatchError, match=r"w: .*quantized"):
         cio.load(prefix, {"w": np.zeros(2)}, rules=Rules(cast=True, skip_mismatch=True))
     assert cio.load(prefix, {"pixels": np.zeros(2)}, rules=Rules(cast=True))["pixels"].all()
+
+
+def with_tables(keys=(), steps=0):
+    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
+    table.insert(tf.constant(keys, tf.string), tf.range(len(keys), dtype=tf.int64))
+    data = iter(tf.data.Dataset.range(9))
+    for _ in range(steps):
+        next(data)
+    return module(table=table, data=data)
+
+
+def test_rules_carry_tables_and_iterators(prefix):
+    cio.Checkpoint(old=with_tables(["a", "b"], 3), gone=tf.Variable(1)).write(prefix)
+    rules, by_rules, by_stock = (
+        Rules(rename={"old": "new"}, exclude="gone"),
+        with_tables(),
+        with_tables(),
+    )
+    read(prefix, rules, new=by_rules).assert_consumed()
+    cio.reshard(prefix, f"{prefix}-2", rules=rules)
+    tf.train.Checkpoint(new=by_stock).read(f"{prefix}-2").assert_consumed()
+    for restored in (by_rules, by_stock):
+        assert (int(restored.table.size()), int(next(restored.data))) == (2, 3)
+    with pytest.raises(cio.MismatchError, match="only be left out with all of its object"):
+        cio.reshard(prefix, f"{prefix}-3", rules=Rules(exclude="table-keys"))
+
+
+@pytest.mark.parametrize("optimizers", [tf_keras.optimizers, tf_keras.optimizers.legacy])
+def test_a_rename_carries_slots_that_are_made_later(prefix, optimizers):
+    def step(optimizer, variable):
+        optimizer.apply_gradients([(tf.ones(2), variable)])
+        return variable.numpy().tolist()
+
+    old, new = tf.Variable([1.0, 2.0]), tf.Variable([0.0, 0.0])
+    saved, restored = (optimizers.SGD(0.1, 0.9) for _ in range(2))
+    step(saved, old)
+    cio.Checkpoint(old=old, optimizer=saved).write(prefix)
+    read(prefix, Rules(rename={"old": "new"}), new=new, optimizer=restored).expect_partial()
+    assert step(restored, new) == step(saved, old)
+
+
+def test_a_rename_may_swap_objects_or_replace_an_excluded_one(prefix):
+    cio.Checkpoint(a=module(w=tf.Variable(1)), b=module(w=tf.Variable(2))).write(prefix)
+    for rules, expected in [
+        (Rules(rename={"a": "b", "b": "a"}), [2, 1]),
+        (Rules(rename={"a": "b"}, exclude="b"), [0, 1]),
+    ]:
+        a, b = module(w=tf.Variable(0)), module(w=tf.Variable(0))
+        read(prefix, rules, a=a, b=b).expect_partial()
+        assert [int(a.w), int(b.w)] == expected
+
+
+@pytest.mark.parametrize("saver", [cio.Checkpoint, tf.train.Checkpoint])
+def test_only_an_optimizer_is_dropped_as_one(prefix, saver):
+    trainer = module(**{name: tf.Variable(1.0) for name in ("kernel", "iter", "learning_rate")})
+    saver(optimizer=trainer, real=tf_keras.optimizers.SGD()).write(prefix)
+    cio.reshard(prefix, f"{prefix}-slim", drop_optimizer=True)
+    kept = [key.partition("/")[0] for key in cio.load(f"{prefix}-slim") if VALUE in key]
+    assert kept == ["optimizer"] * 3
+
+
+def test_a_resume_refuses_only_an_object_that_has_both_lost_and_gained_a_variable(tmp_path):
+    def manager(*names):
+        model = module(**{name: tf.Variable(0) for name in names})
+        return cio.CheckpointManager(cio.Checkpoint(model=model), tmp_path, 1)
+
+    prefix = manager("a", "b").save()
+    assert manager("a").restore_or_initialize() == manager(*"abc").restore_or_initialize() == prefix
+    with pytest.raises(cio.MismatchError, match=r"(?s)missing: 1\n  model/c.*unused: 1\n  model/b"):
+        manager("a", "c").restore_or_initialize()

@@ -1,11 +1,14 @@
-"""What Keras layers compute from their weights, and the state that `adapt` gives them.
+"""The state of Keras layers outside their variables, and what they compute from their weights.
 
 It serves Keras 3 and tf_keras, and imports neither.
 """
 
 from __future__ import annotations
 
+import pathlib
 import sys
+import tempfile
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,16 +16,112 @@ import numpy as np
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle.entries import StoredTensor
-from checkpoint_io.keras.private.layers import inherits_from, is_keras3_layer, is_uninitialized
+from checkpoint_io.errors import CorruptCheckpointError
+from checkpoint_io.formats.keras_graph import BOUNDARIES, IDF, VOCABULARY
+from checkpoint_io.keras.private.layers import (
+    inherits_from,
+    is_any_keras_layer,
+    is_built,
+    is_keras3_layer,
+    is_uninitialized,
+    own_weights,
+)
 from checkpoint_io.keras.types import Layer
 
-VOCABULARY, IDF, BOUNDARIES = "vocabulary", "idf", "boundaries"
-ADAPTED_NAMES = (VOCABULARY, IDF, BOUNDARIES)
+
+def _overrides(layer: Layer, name: str) -> bool:
+    method = getattr(type(layer), name, None)
+    module = getattr(method, "__module__", "keras").partition(".")[0]
+    return method is not None and module not in ("keras", "tf_keras") and is_any_keras_layer(layer)
+
+
+def has_own_assets(layer: Layer) -> bool:
+    """Whether a layer that is not Keras's own has `save_assets`, and so says what its state is."""
+    return _overrides(layer, "save_assets")
+
+
+def has_own_state(layer: Layer) -> bool:
+    """Whether a layer that is not Keras's own may keep state outside its variables."""
+    return has_own_assets(layer) or _overrides(layer, "save_own_variables")
+
+
+def file_entry(path: str) -> str:
+    """The name under which the state of a layer has one of its asset files."""
+    return _entry("file", path)
+
+
+def _entry(kind: str, name: str) -> str:
+    return f"{kind}:{urllib.parse.quote(name, safe='')}"
+
+
+def own_state_of(layer: Layer) -> dict[str, NDArray[Any]]:
+    """What a layer gives to Keras's own files, beyond its weights.
+
+    "store:NAME" is a value from `save_own_variables`, "index:NAME" is the number of the weight
+    that it stored under that name, and "file:PATH" is a file from `save_assets`.
+    """
+    state: dict[str, NDArray[Any]] = {}
+    store: dict[str, Any] = {}
+    if _overrides(layer, "save_own_variables"):
+        layer.save_own_variables(store)
+    indices = {id(weight): index for index, weight in enumerate(own_weights(layer))}
+    if not all(id(value) in indices for value in store.values()):
+        for name, value in store.items():
+            if id(value) in indices:
+                state[_entry("index", name)] = np.array(indices[id(value)])
+            else:
+                state[_entry("store", name)] = _storable(layer, name, value)
+    if has_own_assets(layer):
+        with tempfile.TemporaryDirectory() as folder:
+            layer.save_assets(folder)
+            for path in sorted(filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*"))):
+                name = file_entry(path.relative_to(folder).as_posix())
+                state[name] = np.array(path.read_bytes(), object)
+    return state
+
+
+def _storable(layer: Layer, name: str, value: Any) -> NDArray[Any]:
+    value = value.numpy() if hasattr(value, "numpy") else value
+    array = np.array(value)
+    if array.dtype.kind not in "OSU":
+        return array
+    texts = np.array(value, object)
+    if not all(isinstance(text, str | bytes) for text in texts.flat):
+        raise ValueError(f"{layer.name!r} saves {name!r}, which holds neither numbers nor text.")
+    encoded = [text.encode() if isinstance(text, str) else text for text in texts.flat]
+    return np.array(encoded, object).reshape(texts.shape)
+
+
+def set_own_state(layer: Layer, state: Mapping[str, NDArray[Any]]) -> bool:
+    """The inverse of `own_state_of`, for a layer whose weights are restored. Returns True."""
+    entries: dict[str, dict[str, NDArray[Any]]] = {"index": {}, "store": {}, "file": {}}
+    for entry, value in state.items():
+        kind, _, name = entry.partition(":")
+        entries.get(kind, {})[urllib.parse.unquote(name)] = value
+    if entries["store"]:
+        weights = own_weights(layer)
+        values = [np.array(weight.numpy()) for weight in weights]
+        indices = {name: int(index) for name, index in entries["index"].items()}
+        stored = {name: values[index] for name, index in indices.items() if index < len(values)}
+        layer.load_own_variables(stored | entries["store"])
+        for weight, value in zip(weights, values, strict=True):
+            weight.assign(value)  # The layer's own format may round them, or merge LoRA into them.
+    if entries["file"]:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, value in entries["file"].items():
+                path = pathlib.Path(folder, name)
+                is_inside = path.is_relative_to(folder) and ".." not in path.parts
+                if not is_inside or value.shape or not isinstance(value.item(), bytes):
+                    raise CorruptCheckpointError(f"{layer.name} has an invalid asset: {name}.")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(value.item())
+            layer.load_assets(folder)
+    return True
 
 
 def is_lookup(layer: Layer) -> bool:
     """Whether a layer has a vocabulary of its own. A `TextVectorization` holds such a layer."""
-    return inherits_from(layer, "IndexLookup")
+    return hasattr(type(layer), "vocabulary_size") and inherits_from(layer, "IndexLookup")
 
 
 def is_adaptable(layer: Layer) -> bool:
@@ -30,7 +129,8 @@ def is_adaptable(layer: Layer) -> bool:
     if is_lookup(layer):
         return not layer._has_input_vocabulary
     return (
-        is_keras3_layer(layer)
+        hasattr(type(layer), "adapt")
+        and is_keras3_layer(layer)
         and inherits_from(layer, "Discretization")
         and layer.num_bins is not None
     )
@@ -100,7 +200,7 @@ def adapted_state_problem(layer: Layer, adapted: Mapping[str, StoredTensor]) -> 
 def refresh(layer: Layer) -> bool:
     """Recomputes what a layer derives from its variables. Returns whether anything changed."""
     before = _derived(layer)
-    if before is None or not layer.built or any(map(is_uninitialized, layer.weights)):
+    if before is None or not is_built(layer) or any(map(is_uninitialized, layer.weights)):
         return False
     if is_lookup(layer):
         layer.idf_weights_const = layer.idf_weights.value()
