@@ -6,6 +6,7 @@ import atexit
 import concurrent.futures.thread
 import contextlib
 import contextvars
+import ctypes
 import os
 import sys
 import threading
@@ -75,14 +76,17 @@ class _SaveQueue:
     """The saves that nobody has waited for yet. `lock` is held while a save is being prepared."""
 
     def __init__(self) -> None:
-        self.reset()
+        self.reset(is_forked=False)
 
-    def reset(self) -> None:
+    def reset(self, is_forked: bool = True) -> None:
+        self.is_forked = is_forked
         self.lock = threading.RLock()
         self.pending: list[_Save] = []
 
 
 _queue = _SaveQueue()
+# Each is called at exit, and returns the failures of other background work that nobody has seen.
+exit_checks: list[Callable[[], list[str]]] = []
 
 
 def wait(raise_all: bool = False) -> None:
@@ -138,11 +142,41 @@ def _start(future: _Save) -> _Save:
 
 @atexit.register
 def _report_at_exit() -> None:
+    """Prints the failures that no caller has seen, and makes the exit status show them."""
+    failures = []
     try:
         wait(raise_all=True)
     except Exception:
-        print("Shardwright: the last background save failed.", file=sys.stderr)
-        traceback.print_exc()
+        failures.append(f"the last background save failed.\n{traceback.format_exc()}")
+    failures += [failure for check in exit_checks for failure in check()]
+    for failure in failures:
+        print(f"Shardwright: {failure}", file=sys.stderr)
+    if failures:
+        _exit_with_failure()
+
+
+def _exit_with_failure() -> None:
+    """Makes the exit status 1, which an exit handler cannot do by raising."""
+    libc = None if sys.platform == "win32" or _is_child_process() else ctypes.CDLL(None)
+    if register := getattr(libc, "__cxa_atexit", None):
+        # C calls this after Python has run its other handlers and flushed its files.
+        register(getattr(libc, "_exit"), ctypes.c_void_p(1), None)  # noqa: B009
+        return
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)
+
+
+def _is_child_process() -> bool:
+    """Whether `multiprocessing` forked this process, and so ends it without any exit handler."""
+    module = sys.modules.get("multiprocessing")
+    return bool(module and module.parent_process() and _queue.is_forked)
+
+
+def _before_threads_end() -> None:
+    wait_before_executors_stop()
+    if _is_child_process():
+        _report_at_exit()
 
 
 def wait_before_executors_stop() -> None:
@@ -153,7 +187,7 @@ def wait_before_executors_stop() -> None:
 
 # These hooks run in reverse order, and `concurrent.futures.thread` has registered its own.
 if register := getattr(threading, "_register_atexit", None):
-    register(wait_before_executors_stop)
+    register(_before_threads_end)
 
 if hasattr(os, "register_at_fork"):
     # A forked child has no such thread to wait for.

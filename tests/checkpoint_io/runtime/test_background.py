@@ -117,7 +117,30 @@ def test_exit_waits_and_reports(prefix):
     """
     run_python(script, prefix)
     assert cio.load(prefix)["a"].all()
-    assert "the last background save failed" in run_python(script, prefix + ".index/x").stderr
+    failed = run_python(script, prefix + ".index/x", check=False)
+    assert failed.returncode == 1 and "the last background save failed" in failed.stderr
+
+
+def test_only_an_unseen_failure_changes_the_exit_status_and_other_handlers_still_run(prefix):
+    script = """
+        import atexit, multiprocessing, sys
+        atexit.register(print, "handled")
+        import checkpoint_io as cio
+
+        def job(looks):
+            future = cio.save(sys.argv[1], {"a": 1}, enable_async=True, progress=lambda *_: 1 / 0)
+            if looks:
+                future.exception()
+
+        for looks in (True, False):
+            child = multiprocessing.get_context("fork").Process(target=job, args=(looks,))
+            child.start()
+            child.join()
+            print(child.exitcode, flush=True)
+        job(False)
+    """
+    done = run_python(script, prefix, check=False)
+    assert (done.returncode, done.stdout.split()) == (1, ["0", "1", "handled"])
 
 
 def test_each_snapshot_is_let_go_once_written(prefix, monkeypatch):
