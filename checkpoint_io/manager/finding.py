@@ -15,7 +15,7 @@ from checkpoint_io.manager.survey import Survey
 from checkpoint_io.restore.reader import BundleReader, Reader
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import Location, PathLike, local_path, locate, scheme_of
+from checkpoint_io.storage import Location, PathLike, expand_home, local_path, locate, scheme_of
 from sharding_policies import log
 from sharding_policies.errors import listing
 
@@ -29,7 +29,7 @@ def expand(path: PathLike) -> str:
             text = text[1:-1]
     if scheme_of(text) == "file":
         text = urllib.parse.unquote(local_path(text))
-    return os.path.expanduser(text)
+    return expand_home(text)
 
 
 def find_checkpoint(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Location:

@@ -64,6 +64,20 @@ def local_path(url: str) -> str:
     return "/" + url.removeprefix("file://").partition("/")[2]
 
 
+def expand_home(path: str) -> str:
+    """Expands a leading "~", unless the path lies in an existing folder that really has that name.
+
+    Stock TensorFlow and earlier releases save there, and such a run must not seem to be empty.
+    """
+    if not path.startswith("~"):
+        return path
+    folder = os.path.dirname(path.rstrip(os.sep))
+    is_literal = os.path.lexists(path) or os.path.lexists(f"{path}.index")
+    if is_literal or (os.path.dirname(folder) and os.path.isdir(folder)):
+        return path
+    return os.path.expanduser(path)
+
+
 def can_save(path: str) -> bool:
     """Whether the engine can write to a path's kind of storage."""
     return scheme_of(path) in ("", "file", *_STORES)
@@ -85,8 +99,7 @@ def locate(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> 
         return _locate_url(text, storage_options or {})
     if not text or "\0" in text:
         raise CheckpointError(f"{text!r} is not a path.", Fault.BAD_PATH)
-    if scheme_of(text):
-        text = local_path(text)
+    text = local_path(text) if scheme_of(text) else expand_home(text)
     # Not abspath, which would drop a trailing slash and resolve ".." across links.
     return Location(
         LocalStorage(), text if os.path.isabs(text) else os.path.join(os.getcwd(), text)

@@ -173,3 +173,15 @@ def test_a_number_in_place_of_metrics_or_a_tree(tmp_path):
     with pytest.raises(TypeError, match=r"restore\(step=1\)"):
         manager.restore(1)
     assert manager.steps == []
+
+
+def test_a_tilde_is_the_home_folder_unless_a_run_is_in_a_folder_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    cio.TreeManager("./~/earlier", 1).save(1, {"a": 1})
+    manager = cio.TreeManager("~/run", 1, mirror="~/safe")
+    assert manager.save(2, {"a": 2}) == str(tmp_path / "home/run/ckpt-2")
+    manager.sync()
+    cio.save("~/plain", {"a": 3})
+    assert [cio.load(f"~/{name}")["a"] for name in ("earlier", "safe", "plain")] == [1, 2, 3]
+    assert (cio.TreeManager("~/earlier", 1).steps, os.listdir("~")) == ([1], ["earlier"])
