@@ -7,7 +7,7 @@ restarts, and no other bytes can pass for the right ones.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from checkpoint_io.bundle import digests
 from checkpoint_io.bundle.entries import Header, StoredPiece, StoredTensor
@@ -18,6 +18,7 @@ from checkpoint_io.save.reuse.bases import Base
 from checkpoint_io.save.reuse.borrowing import borrow
 from checkpoint_io.save.reuse.increments import Increment, ReusedFile
 from checkpoint_io.storage.base import Staging
+from sharding_policies.geometry import Box, BoxIndex
 
 Pieces = Sequence[tuple[StoredTensor, StoredPiece]]
 _Pairs = list[tuple[StoredPiece, StoredPiece]]  # Each new piece, and the old one that it lies in.
@@ -34,13 +35,24 @@ def reuse_files(
     for tensor in base.reader.tensors.values():
         for piece in (piece for piece in tensor.pieces if piece.size):
             stored.setdefault(piece.shard, []).append((piece.offset, tensor.key, piece))
-    by_size: dict[int, list[int]] = {}
+    # A file is looked up by its size and by where its first piece lies in a tensor. Comparing it
+    # with every file of its size would take time in the square of their number.
+    by_start: dict[object, list[tuple[Box, int]]] = {}
     for shard in sorted(stored.keys() & base.stamps.keys()):
         stored[shard].sort(key=lambda item: item[0])
-        by_size.setdefault(base.stamps[shard].size, []).append(shard)
+        for _, key, piece in stored[shard]:
+            start = base.stamps[shard].size, key, base.reader.tensors[key].shape
+            by_start.setdefault(start, []).append((piece.box, shard))
+    indexes = {start: BoxIndex([box for box, _ in held]) for start, held in by_start.items()}
+
+    def candidates(size: int, pieces: Pieces) -> Iterator[int]:
+        if pieces and (start := (size, pieces[0][0].key, pieces[0][0].shape)) in indexes:
+            for at, _ in indexes[start].overlapping(pieces[0][1].box):
+                yield by_start[start][at][1]
+
     audit, found = Audit(base, lambda: None), dict[int, tuple[int, _Pairs]]()
     for shard, (size, pieces) in files.items():
-        for old in by_size.get(size, ()):
+        for old in dict.fromkeys(candidates(size, pieces)):
             pairs = _pairs(pieces, stored[old])
             if pairs and header.is_reused(shard):
                 audit.add_digests({theirs: None for _, theirs in pairs})

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import checkpoint_io as cio
 import sharding_policies as sp
-from checkpoint_io.manager.mirror import sending
+from checkpoint_io.manager.mirror import reusing, sending
 from tests.support.arrays import MIB, bits, noise, random_array
 from tests.support.files import VALUE, data_files, flip, inodes, rot
 from tests.support.incremental import reused
@@ -216,3 +216,15 @@ def test_damage_at_the_mirror_is_not_inherited_for_ever(places, found_by):
     last = 33 if found_by == "copies" else 2
     training.step(*range(2, last + 1))
     assert cio.verify(places.mirror).ok and stock_value(places.mirror) == last
+
+
+def test_each_file_is_compared_with_one_of_the_mirrors(places, sent):
+    tree, policy = {"table": noise([40, 256], "i4").copy()}, sp.MaxShardSizePolicy(1024)
+    settings = {"incremental": True, "policy": policy, "durable": False}
+    manager = cio.TreeManager(places.local, 2, mirror=places.mirror, **settings)
+    with mock.patch.object(reusing, "_pairs", wraps=reusing._pairs) as compared:
+        for step in (1, 2):
+            tree["table"][::10] += 1
+            manager.save(step, tree)
+            manager.sync()
+    assert (compared.call_count, sent()) == (40, 44 * 1024)
