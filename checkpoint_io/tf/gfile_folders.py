@@ -60,7 +60,13 @@ class GFileFolders(Folders):
                 file.write(new_data())
             gfile.rename(f"{path}.new", path, overwrite=True)
 
-    def delete(self, prefix: str) -> None:
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError), _os_errors():
+            gfile.remove(path)
+
+    def delete(self, prefix: str, only_if: Callable[[], bool] = lambda: True) -> None:
+        if not only_if():
+            return
         folder, base = os.path.split(prefix)
         names = self.names(folder)
         with _os_errors():
