@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from checkpoint_io.bundle import entries, index_reader
 from checkpoint_io.errors import FormatError
@@ -23,6 +23,13 @@ class Stamp:
     size: int
     version: Hashable
     modified: float = dataclasses.field(default=0, compare=False)  # By the storage's own clock.
+
+
+class FileInfo(NamedTuple):
+    """What a folder's listing shows of a file. The defaults stand for a fact that it lacks."""
+
+    size: int | None = None
+    version: str = ""  # Changes when the file is replaced, even by a copy of itself.
 
 
 class ShardFile(abc.ABC):
@@ -111,8 +118,24 @@ class Folders(abc.ABC):
         """
 
     @abc.abstractmethod
-    def delete(self, prefix: str) -> None:
-        """Removes a checkpoint, index first."""
+    def delete(self, prefix: str, only_if: Callable[[], bool] = lambda: True) -> None:
+        """Removes a checkpoint, index first. A commit that follows `only_if` is not affected."""
+
+    @abc.abstractmethod
+    def remove(self, path: str) -> None:
+        """Removes a small file, if it exists."""
+
+    def listing(self, folder: str) -> dict[str, FileInfo]:
+        """The files in a folder, by name."""
+        return dict.fromkeys(self.names(folder), FileInfo())
+
+    def subfolders(self, folder: str) -> list[str]:
+        """The names in a folder that may be those of folders."""
+        return self.names(folder)
+
+    def defers_writes(self, folder: str) -> bool:
+        """Whether a file that has been synced and closed may still be only in a cache."""
+        return False
 
     def read(self, path: str, offset: int, size: int) -> bytes:
         """Reads a range of a file."""

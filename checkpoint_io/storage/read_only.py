@@ -98,7 +98,7 @@ class ReadOnlyStorage(RemoteStorage):
             f"{self._scheme}:// can only be read; saves need a path, s3://, gs:// or az://",
         )
 
-    window_bytes = update = delete = begin = join = _refuse
+    window_bytes = update = delete = remove = begin = join = _refuse
 
 
 @functools.cache

@@ -122,7 +122,7 @@ def _append(fd: int, view: memoryview) -> None:
         raise OSError(
             error.errno,
             "the mount ended a file early, as rclone does when a child process starts or ends "
-            "during a save. Mount with --vfs-cache-mode writes, or save to the bucket's URL",
+            "during a save. Save to the bucket's URL instead",
         ) from error
 
 

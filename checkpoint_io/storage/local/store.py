@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 from checkpoint_io.bundle import entries
 from checkpoint_io.runtime.parallel import Bytes, Scratch
 from checkpoint_io.runtime.tasks import shielded
-from checkpoint_io.storage.base import Staging, Stamp, Storage, Transaction
+from checkpoint_io.storage.base import FileInfo, Staging, Stamp, Storage, Transaction
 from checkpoint_io.storage.local import page_cache
 from checkpoint_io.storage.local.commit import LocalStaging, LocalTransaction
 from checkpoint_io.storage.local.files import make_folders, read_direct, sync_folder, write_new
+from checkpoint_io.storage.local.mounts import mount_of
 from checkpoint_io.storage.local.workspace import NO_INDEX, Workspace
 
 
@@ -61,6 +63,37 @@ class LocalStorage(Storage):
         except FileNotFoundError:
             return []
 
+    def listing(self, folder: str) -> dict[str, FileInfo]:
+        files = {}
+        for name in self.names(folder):
+            try:
+                status = os.stat(os.path.join(folder, name))
+            except FileNotFoundError:  # It has just been deleted, or is a link to nothing.
+                continue
+            except OSError:  # Reading the file reports the error.
+                files[name] = FileInfo()
+            else:
+                files[name] = FileInfo(status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+        return files
+
+    @shielded
+    def defers_writes(self, folder: str) -> bool:
+        """Detects rclone's write cache, without which rclone refuses to resize an open file."""
+        if mount_of(folder).kind != "fuse.rclone":
+            return False
+        with self._workspace(os.path.join(folder, ""), durable=False) as workspace:
+            fd = os.open(os.path.join(workspace.path, "probe"), os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                os.write(fd, b"?")
+                os.ftruncate(fd, 2)
+            except OSError as error:
+                if error.errno != errno.EPERM:
+                    raise
+                return False
+            finally:
+                os.close(fd)
+        return True
+
     def begin(self, prefix: str, num_shards: int, durable: bool) -> Transaction:
         return LocalTransaction(self, prefix, num_shards, durable)
 
@@ -78,10 +111,16 @@ class LocalStorage(Storage):
             if durable:
                 sync_folder(workspace.folder)
 
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
     @shielded
-    def delete(self, prefix: str) -> None:
+    def delete(self, prefix: str, only_if: Callable[[], bool] = lambda: True) -> None:
         base = os.path.basename(prefix)
         with self._workspace(prefix, durable=False) as workspace, workspace.exclusive():
+            if not only_if():
+                return
             workspace.write_journal(base)  # If we die, the next save removes the data files.
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(entries.index_path(prefix))

@@ -128,6 +128,11 @@ class AzureBucket(Bucket):
             found = self._clients.get().walk_blobs(prefix or None, list(include) or None)
             return [_object_info(blob) for blob in found if hasattr(blob, "etag")]  # No folders.
 
+    def subfolders(self, folder: str) -> list[str]:
+        with self._requesting():
+            found = self._clients.get().walk_blobs(folder or None)
+            return [blob.name for blob in found if not hasattr(blob, "etag")]
+
     def remove(self, versions: Mapping[str, str]) -> None:
         def remove_one(key: str) -> None:
             with contextlib.suppress(FileNotFoundError, FileExistsError):

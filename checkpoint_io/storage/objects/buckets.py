@@ -91,6 +91,10 @@ class Bucket(abc.ABC):
         """The objects whose key is `prefix` followed by text without a slash."""
 
     @abc.abstractmethod
+    def subfolders(self, folder: str) -> list[str]:
+        """The folders in a folder. Each is the start of some keys, and ends in a slash."""
+
+    @abc.abstractmethod
     def remove(self, versions: Mapping[str, str]) -> None:
         """Deletes the objects, by key, that still have these versions."""
 

@@ -131,14 +131,20 @@ class GcsBucket(Bucket):
         check_stored(key, "size", self.replace(key, rewrite, recover, guard)[1], size)
 
     def listing(self, prefix: str, delimiter: str | None = "/") -> list[ObjectInfo]:
-        found: list[ObjectInfo] = []
+        return [_object_info(item) for item in self._pages(prefix, delimiter, "items")]
+
+    def subfolders(self, folder: str) -> list[str]:
+        return self._pages(folder, "/", "prefixes")
+
+    def _pages(self, prefix: str, delimiter: str | None, field: str) -> list[Any]:
+        found: list[Any] = []
         query: dict[str, Any] = {"prefix": prefix or None, "delimiter": delimiter}
         while True:
             try:
                 page = self._call("GET", "b/{}/o", **query)
             except FileNotFoundError:
                 raise NoSuchBucketError(self.name) from None
-            found += map(_object_info, page.get("items", ()))
+            found += page.get(field, ())
             if not page.get("nextPageToken"):
                 return found
             query["pageToken"] = page["nextPageToken"]

@@ -211,6 +211,9 @@ class S3Bucket(Bucket):
             for item in self._list("list_objects_v2", prefix)
         ]
 
+    def subfolders(self, folder: str) -> list[str]:
+        return [item["Prefix"] for item in self._pages("list_objects_v2", folder, "CommonPrefixes")]
+
     def _list(self, method: str, prefix: str) -> list[Any]:
         """Lists the keys that start with `prefix`. A directory bucket lists only whole folders."""
         folder = prefix[: prefix.rfind("/") + 1]
@@ -222,11 +225,11 @@ class S3Bucket(Bucket):
             return under(prefix)
         return self._dialect.choose("any prefix", lambda: under(prefix), lambda: under(folder))
 
-    def _pages(self, method: str, prefix: str) -> Iterator[Any]:
+    def _pages(self, method: str, prefix: str, field: str = "Contents") -> Iterator[Any]:
         more: dict[str, str] = {}
         while True:
             page = self.call(method, Prefix=prefix, Delimiter="/", **more)
-            yield from page.get("Contents") or page.get("Uploads") or ()
+            yield from page.get(field) or page.get("Uploads") or ()
             if not page.get("IsTruncated"):
                 return
             more = {name[4:]: page[name] for name in page if name.startswith("Next") and page[name]}

@@ -9,7 +9,7 @@ from typing import Any
 from checkpoint_io.bundle import entries, index_reader
 from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.runtime.tasks import shielded
-from checkpoint_io.storage.base import Staging, Stamp, Transaction
+from checkpoint_io.storage.base import FileInfo, Staging, Stamp, Transaction
 from checkpoint_io.storage.objects import claims
 from checkpoint_io.storage.objects.buckets import MAX_OBJECT_BYTES, MAX_PARTS, Bucket
 from checkpoint_io.storage.objects.cleaner import Cleaner
@@ -105,17 +105,32 @@ class ObjectStorage(RemoteStorage):
         return index_reader.parse_header(lambda at, size: data[at : at + size], len(data))
 
     def names(self, folder: str) -> list[str]:
+        return list(self.listing(folder))
+
+    def listing(self, folder: str) -> dict[str, FileInfo]:
         start = self._key(folder.rstrip("/") + "/")
-        return [item.key[len(start) :] for item in self._bucket.listing(start)]
+        return {
+            item.key[len(start) :]: FileInfo(item.size, f"{item.version} {item.modified}")
+            for item in self._bucket.listing(start)
+        }
+
+    def subfolders(self, folder: str) -> list[str]:
+        start = self._key(folder.rstrip("/") + "/")
+        return [key[len(start) : -1] for key in self._bucket.subfolders(start)]
+
+    def remove(self, path: str) -> None:
+        if version := self._bucket.version(self._key(path)):
+            self._bucket.remove({self._key(path): version})
 
     def update(self, path: str, new_data: Callable[[], bytes], durable: bool) -> None:
         self._bucket.update(self._key(path), new_data)
 
     @shielded
-    def delete(self, prefix: str) -> None:
+    def delete(self, prefix: str, only_if: Callable[[], bool] = lambda: True) -> None:
         cleaner, base = self._split(prefix)
         index = self._bucket.version(entries.index_path(self._key(prefix)))
-        cleaner.clear_counts(base, cleaner.files(base), index)
+        if only_if():
+            cleaner.clear_counts(base, cleaner.files(base), index)
 
     def begin(self, prefix: str, num_shards: int, durable: bool) -> Transaction:
         return ObjectTransaction(*self._split(prefix), num_shards, _part_bytes)

@@ -108,6 +108,26 @@ def test_the_next_save_clears_what_a_killed_one_left(store):
     assert (value_at(store), len(names(store)), leftovers(store)) == (1, 4, [])
 
 
+def test_a_listing_shows_sizes_and_subfolders(store):
+    storage = locate(store.folder, store.options).storage
+    for name in ("file", "gone", "inner/file"):
+        storage.update(f"{store.folder}/{name}", lambda: b"012", True)
+    for _ in range(2):
+        storage.remove(f"{store.folder}/gone")
+    listing = storage.listing(store.folder)
+    assert (listing["file"].size, "gone" in listing) == (3, False) and listing["file"].version
+    assert "inner" in storage.subfolders(store.folder)
+    assert storage.defers_writes(store.folder) == (store.kind == "rclone_cache")
+
+
+def test_a_deletion_can_be_called_off(store):
+    storage, prefix = locate(store.folder, store.options).storage, save(store, 1)
+    storage.delete(prefix, lambda: False)
+    assert value_at(store) == 1
+    storage.delete(prefix, lambda: True)
+    assert names(store) == []
+
+
 def test_managers_see_each_other_and_fall_back(store):
     def manager():
         options = cio.CheckpointOptions(storage_options=store.options, enable_async=True)

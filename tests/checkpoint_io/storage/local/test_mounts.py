@@ -278,7 +278,7 @@ def test_overwrites_through_rclone_reach_the_folder_behind_it(flags, tmp_path):
 def test_a_child_process_that_ends_rclones_stream_keeps_the_old_checkpoint(request):
     prefix = os.path.dirname(open_store(request, "rclone").folder) + "/ckpt"
     save(prefix, 1, size=9)
-    with pytest.raises(cio.CheckpointError, match="Mount with --vfs-cache-mode writes"):
+    with pytest.raises(cio.CheckpointError, match="Save to the bucket's URL"):
         save(prefix, 2, 1, 8 << 20, progress=lambda *_: subprocess.run("true"))
     assert (version_at(prefix), sorted(os.listdir(os.path.dirname(prefix)))) == (1, usual_names(2))
 
