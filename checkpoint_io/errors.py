@@ -86,3 +86,10 @@ def explained(action: str, path: str) -> Iterator[None]:
         problem = f"this locale cannot encode {error.object}. Set PYTHONUTF8=1."
         message = f"Could not {action} {path}: {problem}"
         raise CheckpointError(message, Fault.BAD_PATH) from error
+
+
+def is_read_failure(error: CheckpointError) -> bool:
+    """Whether the storage failed or refused to give a file, which is there and may be whole."""
+    cause = error.__cause__
+    codes = (errno.EIO, errno.EACCES, errno.EPERM, errno.ESTALE, errno.EBADMSG, errno.ELOOP)
+    return isinstance(cause, OSError) and cause.errno in codes

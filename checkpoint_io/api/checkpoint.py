@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import threading
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from checkpoint_io.runtime.classes import with_base
 from checkpoint_io.storage import Location, PathLike, locate
 
 _counting = threading.RLock()  # Held while a checkpoint's `save_counter` moves.
+_last_read: weakref.WeakKeyDictionary[AnyCheckpoint, str] = weakref.WeakKeyDictionary()
 _UNDECIDED = "_undecided"  # An attribute of a checkpoint that holds no framework's object yet.
 
 
@@ -160,7 +162,10 @@ class Checkpoint:
             background.wait()
             if save_path is None:
                 return objects.empty_status(self, own)
-            return objects.read(self, save_path, own)
+            status = objects.read(self, save_path, own)
+        if isinstance(save_path, str | os.PathLike):
+            _last_read[self] = os.fsdecode(save_path)
+        return status
 
     def restore(self, save_path: PathLike | None, options: AnyOptions = None) -> Status:
         """Like `read`, but also restores `save_counter` and takes a SavedModel's folder."""
@@ -182,6 +187,11 @@ def count_save(checkpoint: AnyCheckpoint) -> int:
     """Adds one to a checkpoint's `save_counter`, and returns a number that no other thread gets."""
     with _counting:
         return frameworks.objects_of(checkpoint).count_save(checkpoint)
+
+
+def last_read(checkpoint: AnyCheckpoint) -> str:
+    """The prefix that one of our checkpoint objects has last restored, or else ""."""
+    return _last_read.get(checkpoint, "") if isinstance(checkpoint, Checkpoint) else ""
 
 
 def _list_alone(location: Location, durable: bool) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from checkpoint_io.api import frameworks
-from checkpoint_io.api.checkpoint import Checkpoint, count_save
+from checkpoint_io.api.checkpoint import Checkpoint, count_save, last_read
 from checkpoint_io.arrays import Array
 from checkpoint_io.keras.objects import AnyCheckpoint, Objects
 from checkpoint_io.manager.manager import Manager
@@ -37,14 +37,15 @@ class CheckpointManager:
         options: The `CheckpointOptions` of every save and restore.
         keep_best: Also keep this many with the best `metric` passed to `save`.
         metric: The name of that metric.
-        mode: Whether its "min" or its "max" is best.
+        mode: Whether its "min" or its "max" is best. "auto" infers it from the name.
         keep_every: Also keep those whose step is a multiple of this. The step is the value of
             `step_counter` if there is one, and otherwise the checkpoint's number.
         mirror: A second folder or URL, to which checkpoints are copied in the background. A
             restore takes the newest from either place.
 
     Raises:
-        ValueError: If a count is not positive, or the arguments contradict each other.
+        ValueError: If an argument makes no sense, or `keep_best` needs a `mode`.
+        CheckpointError: If the folder holds a run of Orbax or of Keras's `BackupAndRestore`.
     """
 
     def __init__(
@@ -62,12 +63,16 @@ class CheckpointManager:
         options: AnyOptions = None,
         keep_best: int | None = None,
         metric: str = "loss",
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["auto", "min", "max"] = "auto",
         keep_every: int | None = None,
         mirror: PathLike | None = None,
     ) -> None:
         if checkpoint_interval is not None and step_counter is None:
             raise ValueError("checkpoint_interval needs a step_counter.")
+        if isinstance(checkpoint_interval, str) or isinstance(last_checkpoint_step, str):
+            raise ValueError("checkpoint_interval and last_checkpoint_step must be numbers.")
+        if init_fn is not None and not callable(init_fn):
+            raise ValueError(f"init_fn must be a function, but is {init_fn!r}.")
         hours = keep_checkpoint_every_n_hours
         retention = retention_of(max_to_keep, keep_best, metric, mode, keep_every, hours)
         own, objects = copy_options(options), frameworks.objects_for(checkpoint)
@@ -118,12 +123,12 @@ class CheckpointManager:
     @property
     def latest_checkpoint(self) -> str | None:
         """The prefix of the newest committed checkpoint."""
-        return self._manager.latest
+        return self._manager.prefix_of(latest) if (latest := self._manager.latest) else None
 
     @property
     def best_checkpoint(self) -> str | None:
         """The prefix of the kept checkpoint with the best metric."""
-        return self._manager.path(best.name) if (best := self._manager.best) else None
+        return self._manager.prefix_of(best) if (best := self._manager.best) else None
 
     def save(
         self,
@@ -140,7 +145,8 @@ class CheckpointManager:
             check_interval: With False, `checkpoint_interval` only keeps a step from being saved
                 twice.
             options: These replace the manager's for this save.
-            metrics: Numbers to record with the checkpoint, by name.
+            metrics: Numbers to record with the checkpoint, by name. Without any, a step that is
+                saved again keeps its score.
 
         Returns:
             The prefix, or None if `checkpoint_interval` has not passed.
@@ -164,6 +170,7 @@ class CheckpointManager:
         if step is not None and not self._is_due(step, check_interval):
             return None
         background.wait()
+        manager.restored_by_caller(last_read(checkpoint))
         count = count_save(checkpoint)
         number = count if number is None else int(objects.number(checkpoint, number))
         prefix, whole_step = manager.prefix_for(number), number if step is None else int(step)
@@ -179,7 +186,8 @@ class CheckpointManager:
                 silent.experimental_write_callbacks = None  # The manager runs them.
                 stock_write = functools.partial(objects.write, checkpoint, prefix, silent)
             state = objects.State(checkpoint)
-            return manager.save(state, own, number, whole_step, values, stock_write=stock_write)
+            scores = values or None
+            return manager.save(state, own, number, whole_step, scores, stock_write=stock_write)
 
         # Like TensorFlow's manager, this goes through `_write`, which a subclass may override.
         path: str = self._lend(_write=write)._write(prefix, options=copy_options(options))

@@ -36,7 +36,7 @@ class TreeManager:
         max_to_keep: How many of the latest checkpoints to keep; None keeps all.
         keep_best: Also keep this many with the best `metric` passed to `save`.
         metric: The name of that metric.
-        mode: Whether its "min" or its "max" is best.
+        mode: Whether its "min" or its "max" is best. "auto" infers it from the name.
         keep_every: Also keep those whose step is a multiple of this.
         keep_checkpoint_every_n_hours: Also keep one from each such span of time, for good.
         checkpoint_name: What comes before the step in each prefix.
@@ -46,7 +46,8 @@ class TreeManager:
     The other settings are those of `CheckpointOptions`.
 
     Raises:
-        ValueError: If a count is not positive, or a setting is out of range.
+        ValueError: If an argument makes no sense, or `keep_best` needs a `mode`.
+        CheckpointError: If the folder holds a run of Orbax or of Keras's `BackupAndRestore`.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class TreeManager:
         *,
         keep_best: int | None = None,
         metric: str = "loss",
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["auto", "min", "max"] = "auto",
         keep_every: int | None = None,
         keep_checkpoint_every_n_hours: float | None = None,
         checkpoint_name: str = "ckpt",
@@ -97,12 +98,13 @@ class TreeManager:
     @property
     def steps(self) -> list[int]:
         """The steps of the committed checkpoints, oldest save first, less any found damaged."""
-        return [record.step for record in self._manager.records if record.step is not None]
+        steps = (record.step for record in reversed(self._manager.catalog.intact.records))
+        return [step for step in dict.fromkeys(steps) if step is not None][::-1]
 
     @property
     def best_step(self) -> int | None:
         """The step of the kept checkpoint with the best metric."""
-        return best.step if (best := self._manager.best) else None
+        return best.record.step if (best := self._manager.best) else None
 
     def save(self, step: Any, tree: Any, metrics: Mapping[str, Any] | None = None) -> str:
         """Saves, then deletes what has expired.
@@ -110,7 +112,8 @@ class TreeManager:
         Args:
             step: A whole number, which ends the prefix.
             tree: A tree as `save` takes it.
-            metrics: Numbers to record with the checkpoint, by name.
+            metrics: Numbers to record with the checkpoint, by name. Without any, a step that is
+                saved again keeps its score.
 
         Returns:
             The prefix.
@@ -130,7 +133,7 @@ class TreeManager:
         number = _whole(step)
         state = TreeState(tree, arrays_for)
         self._teams = state.teams(self._options.cluster_timeout)
-        return self._manager.save(state, self._options, number, number, values)
+        return self._manager.save(state, self._options, number, number, values or None)
 
     def restore(
         self, like: Any = None, step: Any = None, *, rules: RestoreRules | None = None
@@ -158,8 +161,9 @@ class TreeManager:
         def load(prefix: str) -> None:
             restore(state, open_prefix(prefix, settings_of(options)), options)
 
-        name = None if step is None else self._manager.catalog.name_for(_whole(step))
-        if self._manager.restore(load, self._teams, name) is None and name is not None:
+        if step is None:
+            self._manager.restore(load, self._teams)
+        elif self._manager.restore(load, self._teams, _whole(step), whole_run=True) is None:
             raise CheckpointError(
                 f"{self._manager.directory} has no checkpoint of step {_whole(step)}. "
                 f"Its latest steps are {self.steps[-5:]}.",

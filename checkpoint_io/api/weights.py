@@ -17,7 +17,9 @@ from checkpoint_io.keras.private.layers import is_built, is_keras3_layer
 from checkpoint_io.keras.types import Layer
 from checkpoint_io.keras.weights import from_h5
 from checkpoint_io.keras.weights.finding import model_at
+from checkpoint_io.manager.catalog import Which
 from checkpoint_io.manager.finding import expand, find_checkpoint, open_bundle
+from checkpoint_io.manager.listing import nothing_for
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.options import AnyOptions, CheckpointOptions, copy_options, settings_of
 from checkpoint_io.pairing.report import RestoreReport
@@ -83,26 +85,18 @@ def load_weights(
 
 
 def _load_from_run(
-    model: Layer, directory: str, which: str, options: CheckpointOptions
+    model: Layer, directory: str, which: Which, options: CheckpointOptions
 ) -> LoadedPath:
     objects = frameworks.objects_for(model)
     manager = open_manager(objects, directory, Retention(), options)
-    mirror_only = manager.mirror_only()
-    known = mirror_only.with_local(manager.records)
-    if which == "best":
-        for best in Retention.ranking_of(known).ranked(known)[:1]:
-            is_local = best not in mirror_only.records
-            prefix = manager.path(best.name) if is_local else mirror_only.prefix_of(best)
-            return _load_checkpoint(model, prefix, options)
-        message = f"There is no checkpoint with a monitored metric in {directory}."
-        raise CheckpointError(message, Fault.MISSING)
-    if mirror_only.ahead:
-        return _load_checkpoint(model, mirror_only.prefix_of(mirror_only.ahead[-1]), options)
     loaded: list[LoadedPath] = []
+
+    def load(prefix: str) -> None:
+        loaded.append(_load_checkpoint(model, prefix, options))
+
     teams = objects.State(Checkpoint(model=model)).teams(options.cluster_timeout)
-    manager.restore(lambda prefix: loaded.append(_load_checkpoint(model, prefix, options)), teams)
-    if not loaded:
-        raise CheckpointError(f"There is no checkpoint in {directory}.", Fault.MISSING)
+    if manager.restore(load, teams, which, whole_run=True) is None:
+        raise nothing_for(which, directory)
     return loaded[-1]
 
 

@@ -11,8 +11,7 @@ from checkpoint_io import formats
 from checkpoint_io.cli import choices, output
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
 from checkpoint_io.formats.raw import refuse_pointer
-from checkpoint_io.manager.finding import find_checkpoint, open_path
-from checkpoint_io.manager.listing import runs_in
+from checkpoint_io.manager.finding import find_checkpoint, open_path, runs_in
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.verifying import VerifyReport, verify_checkpoint
 from checkpoint_io.runtime.settings import Meter
@@ -67,7 +66,7 @@ def _verify_run(args: argparse.Namespace) -> bool:
     """Goes through a folder from the oldest checkpoint on, and names the first that is bad."""
     findings, masks = [], set[str]()
     for run in runs_in(args.path, args.storage_options):
-        examined = [_examine(listed.place, args) for listed in run.checkpoints]
+        examined = [_examine(run.location_of(entry), args) for entry in run.checkpoints]
         own = _masks(examined) if run.checkpoints[0].record.finite else set()
         masks |= own
         for found in examined:

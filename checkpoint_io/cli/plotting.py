@@ -78,7 +78,7 @@ def _figure(path: str, size: tuple[float, float], style: Mapping[Any, Any]) -> I
 
 def draw_metric(run: Run, path: str) -> None:
     """Draws a line for the metric that the run ranks by, or else for each, and marks the best."""
-    records = [listed.record for listed in run.checkpoints]
+    records = [entry.record for entry in run.checkpoints]
     names = sorted({name for record in records for name in record.metrics})
     if not names:
         raise UsageError("No checkpoint of this run has a metric, so there is nothing to plot.")
@@ -88,7 +88,7 @@ def draw_metric(run: Run, path: str) -> None:
         for name in [metric] if metric else names:
             points = [(r.step or 0, r.metrics[name]) for r in records if name in r.metrics]
             axes.plot(*zip(*sorted(points), strict=True), "o-", label=f" {short(name)}")
-        for best in (listed.record for listed in run.checkpoints if listed.rank == 0):
+        for best in (entry.record for entry in run.choose("best")[:1]):
             label = f"best: {short(best.name)}"
             axes.plot(best.step or 0, best.metrics[metric], "*", markersize=15, label=label)
         if diverged := [record for record in records if not record.finite]:

@@ -10,7 +10,9 @@ from typing import Any
 from checkpoint_io import formats
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.errors import CheckpointError
-from checkpoint_io.manager.listing import Listed, runs_in
+from checkpoint_io.manager.catalog import Entry
+from checkpoint_io.manager.finding import runs_in
+from checkpoint_io.manager.listing import Run
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.tools.averaging import average
 from sharding_policies import log
@@ -24,17 +26,18 @@ _LAST_SECOND = 253_370_000_000  # Of the dates that Python can print.
 def run_list(args: argparse.Namespace) -> bool:
     """Shows a run's checkpoints, oldest first. It reads indexes and no data."""
     runs, settings = runs_in(args.folder, args.storage_options), choices.settings_from(args)
-    rows = [_row(listed, settings) for run in runs for listed in run.checkpoints]
+    rows = [row for run in runs for row in _rows(run, settings)]
     ranking = runs[-1].ranking
     for run in runs:
-        if in_mirror := {r.name: r for r in [*run.best_in_mirror(1), *run.mirror_only.ahead[-1:]]}:
-            log.warning("%s", run.mirror_only.error_for(list(in_mirror.values())))
+        chosen = {e.prefix: e for e in [*run.choose("best")[:1], *run.choose("latest")[:1]]}
+        if in_mirror := run.only_in_mirror(list(chosen.values())):
+            log.warning("%s", run.error_for(in_mirror))
     if args.plot:
         plotting.draw_metric(runs[-1], args.plot)
     if args.json:
         mode = ("max" if ranking.maximize else "min") if ranking.metric else None
         report = {"metric": ranking.metric or None, "mode": mode, "checkpoints": rows}
-        mirrored = [record.name for run in runs for record in run.mirror_only.records]
+        mirrored = [e.prefix for run in runs for e in run.only_in_mirror(run.catalog.saves)]
         output.print_json({**report, "only_in_mirror": mirrored})
     else:
         output.print_table([_HEADINGS, *map(_cells, rows)])
@@ -43,26 +46,47 @@ def run_list(args: argparse.Namespace) -> bool:
     return not any(row["problem"] for row in rows)
 
 
-def _row(listed: Listed, settings: Settings) -> dict[str, Any]:
-    record, size, problem = listed.record, None, None
-    try:
-        tensors = formats.open_bundle(listed.place, settings).tensors
-        size = sum(tensor.nbytes for tensor in tensors.values())
-    except CheckpointError as error:
-        problem = str(error)
-    return {
-        "name": record.name,
-        "prefix": listed.place.path,
-        "step": record.step,
-        "time": record.time or listed.stamp,
-        "bytes": size,
-        "metrics": dict(record.metrics),
-        "latest": listed.is_latest,
-        "best": listed.rank == 0,
-        "blown_up": not record.finite,
-        "kept": list(listed.reasons),
-        "problem": problem,
-    }
+def _rows(run: Run, settings: Settings) -> list[dict[str, Any]]:
+    shown = {entry.prefix for entry in run.checkpoints}
+    latest = next((e.prefix for e in run.local.select("latest") if e.prefix in shown), "")
+    best = [entry.prefix for entry in run.choose("best")[:1]]
+    listed = [entry.record for entry in run.local.intact.saves if entry.is_listed]
+    kept = run.local.rules.reasons(listed) if run.local.rules else {}
+    rows = []
+    for entry in run.checkpoints:
+        record, size, problem = entry.record, None, None
+        try:
+            tensors = formats.open_bundle(run.location_of(entry), settings).tensors
+            size = sum(tensor.nbytes for tensor in tensors.values())
+        except CheckpointError as error:
+            problem = str(error)
+        if not entry.is_intact:
+            problem = problem or f"{entry.prefix} is damaged. To see how, run: shardwright verify"
+        rows.append(
+            {
+                "name": record.name,
+                "prefix": entry.prefix,
+                "step": record.step,
+                "time": record.time or entry.stamp,
+                "bytes": size,
+                "metrics": dict(record.metrics),
+                "latest": entry.prefix == latest,
+                "best": entry.prefix in best,
+                "blown_up": not record.finite,
+                "kept": _reasons(entry, kept.get(record.key, [])),
+                "problem": problem,
+            }
+        )
+    return rows
+
+
+def _reasons(entry: Entry, rules: list[str]) -> list[str]:
+    """Why an entry is kept. Stock TensorFlow stores no `rules`, so its list is the reason."""
+    if entry.preserved:
+        return [*rules, "keep_checkpoint_every_n_hours"]
+    if not entry.is_listed:
+        return ["unlisted"]
+    return rules or ["listed" if entry.held else "recent"]
 
 
 def _cells(row: dict[str, Any]) -> Sequence[str]:

@@ -14,6 +14,7 @@ from checkpoint_io.fit.session import Session
 from checkpoint_io.fit.types import Logs, Model
 from checkpoint_io.keras.private.layers import is_keras3_layer
 from checkpoint_io.keras.private.variables import require_supported_backend
+from checkpoint_io.manager.retention import count_of
 from checkpoint_io.options import AnyOptions, AnyPolicy, copy_options
 from checkpoint_io.storage import PathLike
 
@@ -77,8 +78,8 @@ class ShardedCheckpoint(CompatibleCallback):
         super().__init__()
         if mode not in ("auto", "min", "max"):
             raise ValueError(f'mode must be "auto", "min" or "max", but is {mode!r}.')
-        if max_to_keep is not None and max_to_keep < 1:
-            raise ValueError(f"max_to_keep must be positive or None, but is {max_to_keep!r}.")
+        if monitor is not None and not isinstance(monitor, str):
+            raise ValueError(f'monitor must be a name, such as "val_loss", but is {monitor!r}.')
         own = copy_options(options)
         own.incremental = own.incremental or incremental
         own.enable_async = enable_async
@@ -89,7 +90,7 @@ class ShardedCheckpoint(CompatibleCallback):
             monitor or ("val_loss" if save_best_only else None),
             mode,
             save_best_only,
-            max_to_keep,
+            count_of("max_to_keep", max_to_keep),
             verbose,
             resume,
             replay_input,

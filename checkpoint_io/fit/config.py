@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from checkpoint_io.fit.types import Metric, Model
 from checkpoint_io.keras.private.layers import direction_of
+from checkpoint_io.manager import retention
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.storage import PathLike
 from sharding_policies import log
@@ -83,11 +84,6 @@ class Config:
             log.info("%s", message)
 
 
-# For metrics that do not state their direction, as in tf_keras.
-_RISING = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "fmeasure")
-_FALLING = ("loss", "error", "mae", "mse", "crossentropy")
-
-
 def maximizes(monitor: str, mode: str, model: Model) -> bool:
     """Whether more of `monitor` is better. "auto" uses the metric's direction, or its name."""
     if mode != "auto":
@@ -96,12 +92,10 @@ def maximizes(monitor: str, mode: str, model: Model) -> bool:
     for metric in _flatten(model.metrics):
         if metric.name == name and direction_of(metric):
             return direction_of(metric) == "up"
-    rising, falling = (any(word in name.lower() for word in words) for words in (_RISING, _FALLING))
-    if name.endswith("loss"):
-        return False
-    if rising == falling:
-        raise ValueError(f'Cannot tell which way {monitor!r} improves. Pass mode="min" or "max".')
-    return rising
+    maximize = retention.maximizes(name)  # Some metrics state no direction, as in tf_keras.
+    if maximize is None:
+        raise retention.unknown_direction(monitor)
+    return maximize
 
 
 def _flatten(metrics: Iterable[Metric]) -> Iterator[Metric]:

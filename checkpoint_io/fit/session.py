@@ -173,7 +173,7 @@ class Session(callbacks.CompatibleCallback):
         replaced = changed_values(last, self._loop)
         if self._start.has_returned_weights:
             put_back(replaced, self._keras_model)
-        elif replaced and self._manager.records[-1].finite:
+        elif replaced and self._manager.catalog.intact.records[-1].finite:
             self._save_returned_weights(replaced)
         self._start.finish()
 
@@ -195,9 +195,9 @@ class Session(callbacks.CompatibleCallback):
     def _save_returned_weights(self, replaced: Snapshot) -> None:
         """Saves the last step again, with the weights that `fit` returns as the model's own."""
         step, rules = self._progress.step, self._manager.retention
-        best = rules.ranked(self._manager.records)[: rules.best]
+        best = self._manager.ranked()[: rules.best]
         # A checkpoint that is kept for its score keeps the weights that scored.
-        is_taken = self._manager.catalog.name_for(step) in {record.name for record in best}
+        is_taken = self._manager.name_for(step) in {record.name for record in best}
         self._save({}, replaced, step + 1 if is_taken else step)
 
     def abandon(self) -> None:
@@ -223,7 +223,7 @@ class Session(callbacks.CompatibleCallback):
         self._wait_for_save()
         maximize = maximizes(name, self._config.mode, self._keras_model)
         self._manager.rank_by(name, maximize)
-        sign, best = -1 if maximize else 1, self._manager.best
+        sign, best = -1 if maximize else 1, next(iter(self._manager.ranked()), None)
         improved = sign * logs[name] < (sign * best.metrics[name] if best else math.inf)
         return {name: logs[name]}, improved
 

@@ -126,11 +126,14 @@ class Start:
             earlier.ending = Ending(
                 self.progress,
                 self._loop.input(),
-                self._manager.latest_record,
+                self._latest_record(),
                 self._epochs,
                 self._trainable_ids(),
                 (lambda: None) if optimizer is None else weakref.ref(optimizer),
             )
+
+    def _latest_record(self) -> Record | None:
+        return latest.record if (latest := self._manager.latest) else None
 
     def _as_fit(self) -> Fit:
         epochs, logs = [], {}
@@ -159,8 +162,8 @@ class Start:
 
     def _is_model_current(self, ending: Ending) -> bool:
         """Whether the model is at least as new as the run, so that no checkpoint may replace it."""
-        latest, seen = self._manager.latest_record, ending.latest
-        if latest is None or seen is None or not latest.is_same_save(seen):
+        latest, seen = self._latest_record(), ending.latest
+        if latest is None or seen is None or latest.key != seen.key:
             return False
         if self.earlier.is_unfinished and ending.optimizer() is self._model.optimizer:
             return False
@@ -180,7 +183,8 @@ class Start:
         else:
             is_same = not progress.stopped and ending.optimizer() is self._model.optimizer
             state, progress.stopped = None, False
-            if is_same and (path := self._manager.latest):
+            if is_same and (latest := self._manager.latest):
+                path = self._manager.prefix_of(latest)
                 with self._objects.errors():
                     state = SavedState(open_bundle(path, settings_of(config.options)))
                 state.restore_built_in(

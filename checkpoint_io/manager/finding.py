@@ -11,7 +11,10 @@ from typing import Any
 from checkpoint_io import formats
 from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.manager.survey import Survey
+from checkpoint_io.manager.catalog import Which
+from checkpoint_io.manager.listing import Run, read_runs
+from checkpoint_io.manager.reading import FolderReader
+from checkpoint_io.manager.records import ASIDE
 from checkpoint_io.restore.reader import BundleReader, Reader
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.settings import Settings
@@ -32,8 +35,18 @@ def expand(path: PathLike) -> str:
     return expand_home(text)
 
 
-def find_checkpoint(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Location:
-    """The prefix or file that a path stands for. A run's folder stands for its latest save."""
+def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[Run]:
+    """The runs that share a folder, ending with the run that saved last."""
+    background.wait()
+    return read_runs(locate(expand(path), storage_options))
+
+
+def find_checkpoint(
+    path: PathLike, storage_options: Mapping[str, Any] | None = None, which: Which = "latest"
+) -> Location:
+    """The prefix or file that a path stands for. In a run's folder, `which` chooses the save."""
+    if which != "latest":
+        return locate(runs_in(path, storage_options)[-1].prefix_of(which), storage_options)
     background.wait()  # A background save may be writing this checkpoint.
     place = locate(path, storage_options)
     if Location(place.storage, entries.index_path(place.path)).exists():
@@ -75,9 +88,10 @@ def _latest_in(place: Location) -> str:
     found = sorted(
         (n.removesuffix(".index") for n in names if n.endswith(".index")), key=_by_number
     )
-    view = Survey(place.storage, folder, None).view
-    problem = f"has a state file that {view.trouble}" if view.trouble else "has no state file"
-    for name in view.candidates[:1]:
+    found = [name for name in found if not ASIDE.search(name)]
+    catalog = FolderReader(place.storage, folder, None).read().catalog.or_others()
+    problem = f"has a state file that {catalog.trouble}" if catalog.trouble else "has no state file"
+    for name in (entry.record.name for entry in catalog.select("latest")[:1]):
         latest = Location(place.storage, os.path.join(folder, name))
         if (
             not scheme_of(name)

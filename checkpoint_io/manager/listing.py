@@ -1,116 +1,98 @@
-"""Lists every checkpoint in a folder with its manager's record, and changes nothing."""
+"""Reads the runs in a folder for the commands and functions that have no manager."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from checkpoint_io.bundle import entries, state_file
 from checkpoint_io.errors import CheckpointError, Fault, explained
-from checkpoint_io.manager.finding import expand
-from checkpoint_io.manager.mirror.mirror_only import MirrorOnly
-from checkpoint_io.manager.records import Entry, Record
+from checkpoint_io.manager.catalog import Entry, Last, Which
+from checkpoint_io.manager.mirror import mirror_only
+from checkpoint_io.manager.reading import FolderReader
 from checkpoint_io.manager.retention import Retention
-from checkpoint_io.manager.survey import Survey
-from checkpoint_io.runtime import background
-from checkpoint_io.storage import Location, PathLike, locate
+from checkpoint_io.storage import Location
 from sharding_policies import log
 
 _NUMBERED = re.compile(r"(.*?)-(-?\d{1,18})", re.DOTALL)
 
 
-@dataclasses.dataclass(frozen=True)
-class Listed:
-    """One checkpoint of a run."""
-
-    place: Location
-    record: Record
-    stamp: float | None  # Its time in the state file.
-    is_latest: bool
-    rank: int | None  # By the run's metric, from 0 for the best.
-    reasons: Sequence[str]  # Why it is kept.
-
-
-@dataclasses.dataclass(frozen=True)
 class Run:
-    """The checkpoints of one manager, oldest first."""
+    """The checkpoints of one name in a folder.
 
-    name: str
-    ranking: Retention
-    checkpoints: Sequence[Listed]
-    mirror_only: MirrorOnly
-    keeps_best: int | None  # The run's `keep_best`, if its rules have deleted any checkpoint.
+    Attributes:
+        catalog: The folder's catalog, with what it knows to be only in its mirror.
+        checkpoints: The entries whose index is in the folder, oldest first.
+        ranking: The metric and the direction that the run has recorded.
+    """
 
-    def best_in_mirror(self, count: int) -> list[Record]:
-        """The records among the run's `count` best that only the mirror has."""
-        local = [each.record for each in self.checkpoints]
-        return self.mirror_only.among_best(local, self.ranking, count)
+    def __init__(self, folder: Location, name: str, files: Sequence[str]) -> None:
+        self._folder, self._reader = folder, FolderReader(folder.storage, folder.path, name)
+        self.local = self._reader.read().catalog
+        self.catalog = mirror_only.whole_run(self._reader, self.local)
+        self.checkpoints = [
+            entry
+            for entry in self.local.entries
+            if not entry.expired
+            and (
+                entries.index_path(entry.record.name) in files
+                or folder.exists(entries.index_path(entry.record.name))
+            )
+        ]
+        self.ranking = Retention.ranking_of(self.catalog.records)
+
+    def location_of(self, entry: Entry) -> Location:
+        """Where one of the folder's checkpoints is."""
+        return Location(self._folder.storage, entry.prefix)
+
+    def only_in_mirror(self, chosen: Sequence[Entry]) -> list[Entry]:
+        """The entries among `chosen` that the folder lacks."""
+        return [entry for entry in chosen if entry.folder != self._folder.path]
+
+    def error_for(self, in_mirror: Sequence[Entry]) -> CheckpointError:
+        """The error for a reader that needs checkpoints which the folder lacks."""
+        return mirror_only.error_for(self._reader, in_mirror)
+
+    def choose(self, which: Which | Last) -> list[Entry]:
+        """Selects from the run, with one entry for each save. Only intact ones count as best."""
+        chosen = (self.catalog.intact if which == "best" else self.catalog).select(which)
+        first = {entry.record.key: entry for entry in reversed(chosen)}
+        return [entry for entry in chosen if first[entry.record.key] is entry]
+
+    def prefix_of(self, which: Which) -> str:
+        """The prefix for a choice, which may be in a mirror on a file system."""
+        for entry in self.choose(which):
+            return mirror_only.require_reachable(self._reader, entry).prefix
+        raise nothing_for(which, self._folder.path)
 
 
-def runs_in(path: PathLike, storage_options: Mapping[str, Any] | None) -> list[Run]:
+def nothing_for(which: Which, folder: str) -> CheckpointError:
+    """The error for a choice that no checkpoint in a folder meets."""
+    kinds: dict[Which, str] = {"latest": "", "best": " with a monitored metric"}
+    kind = kinds.get(which, f" of step {which}")
+    return CheckpointError(f"There is no checkpoint{kind} in {folder}.", Fault.MISSING)
+
+
+def read_runs(folder: Location) -> list[Run]:
     """The runs that share a folder, ending with the run that saved last."""
-    background.wait()
-    folder = locate(expand(path), storage_options)
     if Location(folder.storage, entries.index_path(folder.path)).exists():
         message = f"{folder.path} is one checkpoint. Pass the folder of its run."
         raise CheckpointError(message, Fault.BAD_PATH)
     if os.path.basename(folder.path) == state_file.NAME and os.path.isfile(folder.path):
         folder = Location(folder.storage, os.path.dirname(folder.path))
-    view = Survey(folder.storage, folder.path, None).view
+    catalog = FolderReader(folder.storage, folder.path, None).read().catalog.or_others()
     with explained("list", folder.path):
         files = folder.storage.names(folder.path)
     found = sorted(name.removesuffix(".index") for name in files if name.endswith(".index"))
-    matches = filter(None, map(_NUMBERED.fullmatch, [*view.candidates, *found]))
-    runs = [_run(folder, name) for name in dict.fromkeys(match[1] for match in matches)][::-1]
+    listed = [entry.record.name for entry in catalog.select("latest")]
+    names = dict.fromkeys(
+        match[1] for match in map(_NUMBERED.fullmatch, [*listed, *found]) if match
+    )
+    runs = [Run(folder, name, files) for name in reversed(names)]
     if not (runs := [run for run in runs if run.checkpoints]):
         message = f"There are no numbered checkpoints in {folder.path}."
         raise CheckpointError(message, Fault.MISSING)
-    if view.trouble:
-        log.warning("The state file of %s %s.", folder.path, view.trouble)
+    if catalog.trouble:
+        log.warning("The state file of %s %s.", folder.path, catalog.trouble)
     return runs
-
-
-def _run(folder: Location, name: str) -> Run:
-    survey = Survey(folder.storage, folder.path, name)
-    places = {
-        r.name: Location(folder.storage, os.path.join(folder.path, r.name))
-        for r in survey.view.records
-    }
-    own = {
-        entry.record.name: entry
-        for entry in survey.entries
-        if Location(folder.storage, entries.index_path(places[entry.record.name].path)).exists()
-    }
-    records = [record for record in survey.view.records if record.name in own]
-    rules = survey.stored_rules()
-    kept = rules.reasons([e.record for e in own.values() if e.is_listed]) if rules else {}
-    mirror_only = MirrorOnly.read(folder, name, survey.contents)
-    known = mirror_only.with_local(records)
-    ranking = Retention.ranking_of(known)
-    ranks = {r.name: rank for rank, r in enumerate(ranking.ranked(known))}
-    latest = next((each for each in survey.view.candidates if each in own), None)
-    listed = [
-        Listed(
-            places[record.name],
-            record,
-            own[record.name].stamp,
-            record.name == latest,
-            ranks.get(record.name),
-            _reasons(own[record.name], kept.get(record.name, [])),
-        )
-        for record in records
-    ]
-    has_deleted = any(record.order > len(known) for record in records)
-    return Run(name, ranking, listed, mirror_only, rules.best if rules and has_deleted else None)
-
-
-def _reasons(entry: Entry, rules: list[str]) -> list[str]:
-    """Why an entry is kept. Stock TensorFlow stores no `rules`, so its list is the reason."""
-    if entry.preserved:
-        return [*rules, "keep_checkpoint_every_n_hours"]
-    if not entry.is_listed:
-        return ["unlisted"]
-    return rules or ["listed" if entry.held else "recent"]

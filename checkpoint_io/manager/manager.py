@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
+import functools
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
 from checkpoint_io.cluster.team import Team
-from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, MismatchError
-from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import history, throttle
-from checkpoint_io.manager.mirror.mirror import Mirror
-from checkpoint_io.manager.mirror.mirror_only import MirrorOnly
+from checkpoint_io.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    Fault,
+    FormatError,
+    MismatchError,
+    is_read_failure,
+)
+from checkpoint_io.manager.ancestry import Ancestry
+from checkpoint_io.manager.catalog import Catalog, Entry, Health, Saved, Which
+from checkpoint_io.manager.folder import Folder
+from checkpoint_io.manager.foreign import refuse_foreign
+from checkpoint_io.manager.mirror import throttle
+from checkpoint_io.manager.mirror.mirror import open_mirror
 from checkpoint_io.manager.records import Record
-from checkpoint_io.manager.retention import Retention
-from checkpoint_io.manager.views import View
+from checkpoint_io.manager.retention import Retention, unknown_direction
 from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.tasks import shielded
@@ -24,18 +34,17 @@ from checkpoint_io.save.job import prepare as prepare_save
 from checkpoint_io.save.job import run_write_callbacks
 from checkpoint_io.save.running import run_save
 from checkpoint_io.save.state import Savable, Teams
-from checkpoint_io.storage import Location, PathLike, as_given, damage_notes, locate, scheme_of
-from checkpoint_io.storage.base import Folders, Storage
+from checkpoint_io.storage import PathLike, as_given, locate
+from checkpoint_io.storage.base import Folders
 from sharding_policies import log
 
 
 class Manager:
     """Keeps the checkpoints of one name in a folder, and optionally in a mirror.
 
-    It has no lock: `restore`, `sync` and each save first wait for the background save, and the
-    catalog and the mirror publish immutable views. In a cluster only the leader changes the
-    folder, and it sends its view to the other workers. `files` are the file operations for a
-    folder that only a framework can reach.
+    It has no lock: `restore`, `sync` and each save first wait for the background save, and catalogs
+    are immutable. In a cluster only the leader changes the folder, and it sends its catalog to the
+    other workers. `files` are the file operations for a folder that only a framework can reach.
 
     Attributes:
         is_leader: Whether this process writes to the folder. Each save and restore sets it.
@@ -53,136 +62,113 @@ class Manager:
         files: Folders | None = None,
     ) -> None:
         background.wait()
-        folder = directory
+        path = directory
         if files is None:
             location = locate(directory or ".", options.storage_options)
-            files, folder = location.storage, location.path
+            files, path = location.storage, location.path
         self.directory, self.name, self.retention = directory, name, retention
-        self.catalog = Catalog(files, folder, name)
         # Until a save or restore has shown who leads a cluster, nobody copies to the mirror.
-        self.is_leader = mirror is None or not in_cluster
-        self._files, self._folder = files, folder
-        self._damaged: set[str] = set()
-        self._leader_view: View | None = None  # Set only on the other workers.
-        self._is_fresh_start = False  # Whether the next save is the first of a fresh start.
-        self._checks_mirror_only = mirror is None  # Only the first call of `best` does.
-        self._mirror = None
-        if mirror is not None:
-            if not isinstance(files, Storage):
-                raise ValueError(f"{directory!r} cannot have a mirror.")
-            local = Location(files, folder)
-            self._mirror = Mirror(mirror, local, self.catalog, name, settings_of(options))
-        if (view := self.catalog.view).trouble:
+        self.is_leader = not in_cluster
+        self._folder = Folder(files, path, name, settings_of(options))
+        self._ancestry = Ancestry()
+        self._mirror = open_mirror(mirror, self._folder, self._ancestry)
+        self._from_leader: Catalog | None = None  # Set only on the other workers.
+        catalog = self._folder.refresh().or_others()
+        if not catalog.entries:
+            refuse_foreign(files, path)
+        if catalog.trouble:
             log.warning(
                 "The state file of %s %s. The %d checkpoints there will be kept.",
-                *(directory, view.trouble, len(view.candidates)),
+                *(directory, catalog.trouble, len(catalog.entries)),
             )
+
+    def name_for(self, number: int) -> str:
+        """The name of the save with this number."""
+        return f"{self._folder.name}-{number}"
 
     def prefix_for(self, number: int) -> str:
         """The prefix for the save with this number."""
-        return self._format_prefix(self.catalog.name_for(number))
+        return self.prefix_of(Entry(Record(self.name_for(number), 0), self._folder.path))
 
-    def path(self, name: str) -> str:
-        """The prefix to read a checkpoint from: the local copy, or else the mirror's."""
-        return self._prefix_for_caller(self._view().elsewhere.get(name, name))
+    def prefix_of(self, entry: Entry) -> str:
+        """A checkpoint's prefix, with its folder as the user wrote it if that still works."""
+        given = self.directory if entry.folder == self._folder.path else self._mirror.given
+        return replace(entry, folder=as_given(given or entry.folder, entry.folder)).prefix
 
-    def _prefix_for_caller(self, name: str) -> str:
-        """Formats a prefix for a caller who may restore it without this manager."""
-        if self._mirror:
-            self._mirror.expect_restore()
-        return self._format_prefix(name)
-
-    def _format_prefix(self, name: str) -> str:
-        """The prefix of a checkpoint, with the folder as the user wrote it if that still works."""
-        if self._mirror and self._mirror.name_of(name) is not None:
-            return self._mirror.format_prefix(name)
-        folder = as_given(self.directory, self._folder)
-        return name if scheme_of(name) else os.path.join(folder, name)
-
-    def _all_damaged(self) -> set[str]:
-        return self._damaged | (self._mirror.damaged() if self._mirror else set())
-
-    def _view(self) -> View:
-        """All checkpoints, as last read."""
-        if self._leader_view is None and self._mirror:
-            return self._mirror.view(self._all_damaged(), self.retention)
-        return self._leader_view or self.catalog.view
-
-    def _intact_view(self, read_mirror: bool = True) -> View:
-        """The checkpoints not known to be damaged. `read_mirror` reads a mirror that is unknown."""
-        if read_mirror and self._leader_view is None and self._mirror and self._mirror.is_unknown:
-            self._mirror.refresh()
-        view, damaged = self._view(), self._all_damaged()
-        copies = (view.elsewhere.get(name, name) for name in view.listed)
-        return View(
-            [copy for copy in copies if copy not in damaged],
-            [name for name in view.candidates if name not in damaged],
-            [r for r in view.records if view.elsewhere.get(r.name, r.name) not in damaged],
-            elsewhere=view.elsewhere,
-        )
+    @property
+    def catalog(self) -> Catalog:
+        """The checkpoints of both places, as last read. A mirror that is unknown is read first."""
+        return self._from_leader or self._mirror.merged(self.retention)
 
     @property
     def checkpoints(self) -> list[str]:
         """The prefixes that the retention rules keep, oldest first."""
-        return [self._prefix_for_caller(name) for name in self._intact_view().listed]
+        saves = self.catalog.intact.saves
+        listed = [entry for entry in saves if entry.is_listed]
+        by_name: dict[str, Entry] = {}
+        for entry in listed or (saves if self.catalog.trouble else []):
+            by_name.pop(entry.record.name, None)  # Of two saves under one name, the later stands.
+            by_name[entry.record.name] = entry
+        return [self.prefix_of(entry) for entry in by_name.values()]
 
     @property
-    def latest(self) -> str | None:
-        """The prefix that a restore would try first."""
-        return next(map(self._prefix_for_caller, self._intact_view().candidates), None)
+    def latest(self) -> Entry | None:
+        """The newest intact checkpoint. If none is, the newest, lest the run seem a new one."""
+        candidates = self.catalog.select("latest")
+        return next(
+            (entry for entry in candidates if entry.is_intact), next(iter(candidates), None)
+        )
+
+    def ranked(self) -> list[Record]:
+        """The records of the intact checkpoints that have a score, best first."""
+        if self._ancestry.starts_afresh:
+            return []
+        best = self.catalog.intact.select("best", self.retention)
+        return list({entry.record.key: entry.record for entry in best}.values())
 
     @property
-    def latest_record(self) -> Record | None:
-        """The record of the `latest` checkpoint."""
-        view = self._intact_view()
-        first = view.candidates[:1]
-        return next((r for r in view.records if view.elsewhere.get(r.name, r.name) in first), None)
-
-    @property
-    def records(self) -> list[Record]:
-        """The records of the checkpoints that are not known to be damaged, oldest first."""
-        return list(self._intact_view().records)
-
-    @property
-    def best(self) -> Record | None:
-        """The record with the best metric. The first call warns if a mirror has a better one."""
-        if self._checks_mirror_only:
-            self._checks_mirror_only = False
-            mirror_only = self.mirror_only()
-            if better := mirror_only.among_best(self.records, self.retention):
-                log.warning("%s", mirror_only.error_for(better, "Pass mirror= to count it."))
-        return next(iter(self.retention.ranked(self.records)), None)
-
-    def mirror_only(self) -> MirrorOnly:
-        """The checkpoints that the folder lacks, for a reader that was not given the mirror."""
-        if not isinstance(self._files, Storage):
-            return MirrorOnly()
-        local = Location(self._files, self._folder)
-        return MirrorOnly.read(local, self.name, self.catalog.contents)
+    def best(self) -> Entry | None:
+        """The run's best intact checkpoint, even if only a mirror that we lack has it."""
+        if self._ancestry.starts_afresh:
+            return None
+        run, ranking = self._mirror.whole_run(self.catalog).intact, self.retention
+        if ranking.maximize is None:
+            scored = [record for record in run.records if ranking.metric in record.metrics]
+            recorded = Retention.ranking_of([r for r in scored if r.metric == ranking.metric])
+            if scored and not recorded.metric:
+                raise unknown_direction(ranking.metric)
+            ranking = recorded
+        return next(map(self._mirror.require_reachable, run.select("best", ranking)), None)
 
     def rank_by(self, metric: str | None = None, maximize: bool | None = None) -> None:
         """Sets the ranking. An argument of None follows the newest checkpoint with a score."""
-        try:
-            records = self._intact_view(read_mirror=metric is None or maximize is None).records
-        except CheckpointError as error:  # A restore raises it, but a fresh start need not.
-            log.info("Ranking by the local checkpoints alone: %s", error)
-            records = self._intact_view(read_mirror=False).records
-        scored = [r for r in records if r.metrics and metric in (None, r.metric)]
+        records = []
+        if metric is None or maximize is None:
+            try:
+                records = self.catalog.records
+            except CheckpointError as error:  # A restore raises it, but a fresh start need not.
+                log.info("Ranking by the local checkpoints alone: %s", error)
+                records = self._folder.catalog.records
+        scored = [r for r in records if r.metrics and r.metric and metric in (None, r.metric)]
         last = scored[-1] if scored else self.retention
-        self.retention = dataclasses.replace(
+        self.retention = replace(
             self.retention,
             metric=metric or last.metric,
             maximize=last.maximize if maximize is None else maximize,
         )
 
     def start_afresh(self) -> None:
-        """Begins anew without a restore. The present checkpoints stop counting as the best."""
-        self.catalog.forget_metrics()
-        self._leader_view = None
-        self._is_fresh_start = True
-        self._checks_mirror_only = False
-        if self._mirror:
-            self._mirror.start_afresh()
+        """Begins anew without a restore. The present checkpoints stop counting as best or ahead."""
+        self._from_leader = None
+        self._ancestry.start_afresh(self._folder.refresh(), self._mirror.take_over())
+
+    def restored_by_caller(self, prefix: str) -> None:
+        """Continues the run if the caller has restored its latest checkpoint by itself."""
+        if self._ancestry.continues or self._ancestry.saved or self._mirror.is_unknown:
+            return
+        latest = self.latest
+        if latest and prefix in (latest.prefix, self.prefix_of(latest)):
+            self._ancestry.resume(self._own(self.catalog), self._mirror.places)
 
     def save(
         self,
@@ -190,42 +176,46 @@ class Manager:
         options: CheckpointOptions,
         number: int,
         step: int,
-        metrics: Mapping[str, float],
+        metrics: Mapping[str, float] | None,
         is_finite: Callable[[], bool] = lambda: True,
         stock_write: Callable[[], object] | None = None,
     ) -> str:
         """Saves, then deletes what has expired. Returns the prefix.
 
-        `is_finite` is called on the writing thread, before the write. Where the engine cannot
-        run, `stock_write` has TensorFlow's own ops write the files at `prefix_for(number)`.
+        With `metrics` of None, a step that is saved again keeps its score. `is_finite` is called on
+        the writing thread, before the write. Where the engine cannot run, `stock_write` has
+        TensorFlow's own ops write the files at `prefix_for(number)`.
         """
-        name, retention, now = self.catalog.name_for(number), self.retention, time.time()
-        record = Record(name, now, step, metrics, retention.metric, retention.maximize)
-        prefix = self.prefix_for(number)
+        rules, prefix = self.retention, self.prefix_for(number)
+        metric = "" if rules.maximize is None else rules.metric
+        draft = Record(
+            self.name_for(number), time.time(), step, metrics or {}, metric, bool(rules.maximize)
+        )
+
+        def begin(finite: bool) -> _Save:
+            return self._begin(
+                replace(draft, finite=finite), metrics is None, rules, options.durable
+            )
 
         def prepare() -> Callable[[], None]:
-            if self._mirror:
-                self.catalog.claim(name)
-            teams, job = state.teams(options.cluster_timeout), None
+            teams, job, begun = state.teams(options.cluster_timeout), None, None
             if stock_write is None:
                 job = prepare_save(state, prefix, options, teams())
             else:
+                begun = begin(is_finite())
                 stock_write()
 
             def finish() -> None:
-                self.catalog.refresh(check_headers=False)
-                ordered = dataclasses.replace(self._with_order(record), finite=is_finite())
-                try:
-                    if job is not None:
-                        stored = dataclasses.replace(ordered, name=os.path.basename(name))
-                        run_save(job, stored.to_json())
-                except BaseException:
-                    if self.is_leader:
-                        self.catalog.expect(ordered)  # It may have been committed all the same.
-                    raise
-                self._damaged.discard(name)
-                self._is_fresh_start = False
-                self._as_leader(teams(), lambda: self._list(ordered, retention, options.durable))
+                save = begun
+                if job is not None:
+                    with job.cleanup:
+                        with job.team.reporting_failures(), job.team.sending_heartbeats():
+                            finite = is_finite()
+                            save = begin(finite) if job.team.is_leader else _Save(draft)
+                        run_save(job, save.record.for_header())
+                assert save is not None
+                self._ancestry.add(save.record)
+                self._as_leader(teams(), lambda: self._list(save, rules, options.durable))
                 run_write_callbacks(options, self.prefix_for(number))
 
             return finish
@@ -234,91 +224,118 @@ class Manager:
             background.save(prepare, prefix, options.enable_async)
         return prefix
 
-    def _with_order(self, record: Record) -> Record:
-        """Orders a new save after the folder's saves, and the mirror's that it continues."""
-        contents = self.catalog.contents
-        last, known = contents.head, [entry.record for entry in contents.entries]
-        # A save by TensorFlow's own ops is in the folder already, and must not follow itself.
-        if last and last.name == record.name and not last.time:
-            known.remove(last)
-            last = known[-1] if known else None
-        with_order = self._mirror.with_order if self._mirror else history.with_order
-        record = with_order(record, last, known)
-        return dataclasses.replace(record, since=record.order) if self._is_fresh_start else record
+    @shielded
+    def _begin(self, draft: Record, keeps_score: bool, rules: Retention, durable: bool) -> _Save:
+        """Places a new save in the run, and sets aside a checkpoint that it must not replace."""
+        reading = self._folder.open_for_save(rules, durable)
+        catalog = reading.catalog
+        record = self._ancestry.place(draft, catalog, self._mirror.seen)
+        kept = catalog.would_lose(record, rules)
+        self._folder.prepare(record, reading, kept, durable)
+        old = catalog.named(record.name)
+        if not (keeps_score and old and old.record.metrics and not old.expired):
+            return _Save(record)
+        if (old.record.step, old.record.since) != (record.step, record.since):
+            return _Save(record)
+        scored = replace(record, metrics=old.record.metrics)
+        aside = replace(kept.record, name=catalog.aside_name(kept.record)) if kept else None
+        return _Save(scored, aside)
 
     @shielded
-    def _list(self, record: Record, retention: Retention, durable: bool) -> None:
-        self.catalog.add(record, retention, self._all_damaged() - {record.name}, durable)
-        if self._mirror:
-            self._mirror.request_update(retention, self._damaged, has_saved=True)
+    def _list(self, save: _Save, rules: Retention, durable: bool) -> None:
+        edit = Saved(save.record, time.time())
+        if (aside := save.score_from) is not None:
+            # The score belongs to the values that earned it.
+            if self._have_same_values(aside.name, save.record.name):
+                edit = replace(edit, duplicate=aside.key)
+            else:
+                edit = replace(edit, record=replace(save.record, metrics={}))
+        self._folder.update(edit, rules, durable)
+        self._mirror.request_update(rules, has_saved=True)
+
+    def _have_same_values(self, one: str, other: str) -> bool:
+        try:
+            return self._folder.checksums(one) == self._folder.checksums(other)
+        except (CheckpointError, FormatError, EOFError) as error:
+            log.info("Keeping both %s and %s, which cannot be compared: %s", one, other, error)
+            return False
 
     def restore(
-        self, load: Callable[[str], object], teams: Teams, name: str | None = None
+        self,
+        load: Callable[[str], object],
+        teams: Teams,
+        which: Which = "latest",
+        whole_run: bool = False,
     ) -> str | None:
-        """Calls `load` with each prefix, newest first, until no worker finds damage.
+        """Calls `load` with the prefixes for `which` in turn, until no worker finds damage.
 
-        Returns the restored prefix, or None if there is no checkpoint. With a `name`, only the
-        copies of that checkpoint are tried.
+        Returns the restored prefix, or None if there is no such checkpoint. With `whole_run`, the
+        checkpoints count that the folder knows to be only in a mirror that we lack.
         """
         background.wait()
-        failures: dict[str, str] = {}
+        failures: dict[str, _Failure] = {}
+        failed: list[Entry] = []
         while True:
             # Read the folder each time, since a trainer may be retiring checkpoints meanwhile.
-            self._as_leader(teams(), self._refresh, is_slow=True)
-            view = self._view()
-            untried = (n for n in view.candidates if n not in failures)
-            found = next((n for n in untried if name in (None, n, self._name_in_mirror(n))), None)
+            self._as_leader(teams(), functools.partial(self._refresh, failed[-1:]), is_slow=True)
+            catalog = self._mirror.whole_run(self.catalog) if whole_run else self.catalog
+            ranking = self.retention if self.retention.metric else None
+            found = next(
+                (e for e in catalog.select(which, ranking) if e.prefix not in failures), None
+            )
             if found is None:
                 break
-            path = self._format_prefix(found)
-            if not (failure := _try_restore(teams(), load, path)):
-                self._damaged.discard(found)
+            path = self.prefix_of(self._mirror.require_reachable(found))
+            if (failure := _try_restore(teams(), load, path)) is None:
                 if failures:
                     log.warning("RESUMING FROM %s INSTEAD.", path)
-                self._continue_mirrored_run()
+                self._resume(found)
                 return path
-            log.warning("SKIPPING THE DAMAGED CHECKPOINT %s: %s", path, failure)
-            self._mark_damaged(found)
-            failures[found] = f"  {failure}"
-        if failures and name is not None:
-            prefix = self._format_prefix(name)
-            raise CorruptCheckpointError([f"{prefix} is not whole.", *failures.values()])
-        if failures or (view.trouble and name is None):
-            causes = failures.values() or [f"  Its state file {view.trouble}."]
-            where = f"{self.directory} or its mirror" if self._mirror else self.directory
+            log.warning("SKIPPING THE DAMAGED CHECKPOINT %s: %s", path, failure.problem)
+            failures[found.prefix] = failure
+            failed.append(found)
+        causes = [f"  {failure.problem}" for failure in failures.values()]
+        where = f"{self.directory} or its mirror" if self._mirror.places > 1 else self.directory
+        if failures and all(failure.is_read_failure for failure in failures.values()):
+            raise CheckpointError([f"No checkpoint in {where} can be read.", *causes])
+        if failures and which != "latest":
+            raise CorruptCheckpointError([f"{self.prefix_of(failed[0])} is not whole.", *causes])
+        if which == "latest" and (failures or catalog.trouble):
+            problem = f"No checkpoint in {where} is whole. To start afresh, use another folder."
             raise CorruptCheckpointError(
-                [
-                    f"No checkpoint in {where} is whole. To start afresh, use another folder.",
-                    *causes,
-                ]
+                [problem, *(causes or [f"  Its state file {catalog.trouble}."])]
             )
-        if name is None:
-            self._continue_mirrored_run()
+        if which == "latest":
+            self._resume(None)
         return None
 
-    def _continue_mirrored_run(self) -> None:
-        """After a restore, continues the mirror's run and copies what a kill left uncopied."""
-        if self._mirror and self.is_leader:
-            self._mirror.continue_run(self.retention, self._damaged)
-            self._mirror.request_update(self.retention, self._damaged)
+    def _refresh(self, failed: list[Entry]) -> None:
+        """Reads both places, once it is stored what is wrong with a checkpoint that has failed."""
+        for entry in failed:
+            if folder := self._mirror.folder_of(entry):
+                folder.avoid(entry)
+                if entry.record.finite:  # Diverged weights are refused, but their files are whole.
+                    folder.verify(entry)
+        self._folder.refresh()
+        self._mirror.refresh()
 
-    def _refresh(self) -> None:
-        self.catalog.refresh()
-        if self._mirror:
-            self._mirror.refresh()
+    def _resume(self, restored: Entry | None) -> None:
+        """Continues the run after a restore, and copies what a kill has left uncopied."""
+        self._ancestry.resume(self._own(self.catalog), self._mirror.places)
+        if not self.is_leader:
+            return
+        if restored and restored.health is Health.DAMAGED:
+            # It may have been repaired, or the restore may have read only the intact part.
+            folder = self._mirror.folder_of(restored)
+            if folder and folder.verify(restored):
+                folder.forget_damage(restored.record)
+                folder.refresh()
+        self._mirror.resume(self.retention)
 
-    def _name_in_mirror(self, candidate: str) -> str | None:
-        return self._mirror.name_of(candidate) if self._mirror else None
-
-    def _mark_damaged(self, found: str) -> None:
-        files: Folders = self._files
-        if self._mirror and (name := self._mirror.name_of(found)) is not None:
-            self._mirror.mark_damaged(name)
-            files = self._mirror.location.storage
-        else:
-            self._damaged.add(found)
-        # The checkpoint that we go back to may share the file, in a part that it does not read.
-        damage_notes.record(files, found if scheme_of(found) else os.path.join(self._folder, found))
+    def _own(self, catalog: Catalog) -> Catalog:
+        """The catalog, unless it is that of other names, which our saves do not follow."""
+        has_own = self._folder.catalog.entries or self._mirror.seen.entries
+        return catalog if has_own else Catalog()
 
     def sync(self, teams: Teams | None = None) -> None:
         """Waits for the background save and the mirror, and raises the failure of either.
@@ -326,40 +343,79 @@ class Manager:
         In a cluster only the leader waits for the mirror, unless all workers pass their `teams`.
         """
         background.wait(raise_all=True)
-        if (mirror := self._mirror) is None:
-            return
-
-        def catch_up() -> None:
-            mirror.wait(mirror.request_update(self.retention, self._damaged))
-
-        if teams is not None:
-            self._as_leader(teams(), catch_up, is_slow=True)
+        if teams is not None and self._mirror.places > 1:
+            self._as_leader(teams(), lambda: self._mirror.sync(self.retention), is_slow=True)
         elif self.is_leader:
-            catch_up()
+            self._mirror.sync(self.retention)
 
     def _as_leader(self, team: Team, action: Callable[[], None], is_slow: bool = False) -> None:
-        """Runs `action` on the leader, and then sends the leader's view to every worker."""
+        """Runs `action` on the leader, and then sends the leader's catalog to every worker."""
         self.is_leader = team.is_leader
         with team.reporting_failures():
             if team.is_leader:
-                self._leader_view = None
+                self._from_leader = None
                 with team.sending_heartbeats() if is_slow else contextlib.nullcontext():
                     action()
         if team.size > 1:
-            view = team.exchange(dataclasses.asdict(self._view()) if team.is_leader else {})[0]
-            view["records"] = [Record(**fields) for fields in view["records"]]
-            self._leader_view = None if team.is_leader else View(**view)
+            message = team.exchange(self._encode(self.catalog) if team.is_leader else {})[0]
+            self._from_leader = None if team.is_leader else self._decode(message)
+
+    def _encode(self, catalog: Catalog) -> dict[str, Any]:
+        """What the other workers need of a catalog. Each may reach the folders by other paths."""
+        entries = [*catalog.others, *catalog.entries]
+        rows = [
+            [e.record.to_json(), e.folder == self._folder.path, e.stamp, e.expired, e.health.value]
+            for e in entries
+        ]
+        latest = next(
+            (at for at, entry in enumerate(entries) if entry.prefix == catalog.latest), -1
+        )
+        return {
+            "rows": rows,
+            "others": len(catalog.others),
+            "latest": latest,
+            "trouble": catalog.trouble,
+        }
+
+    def _decode(self, message: Mapping[str, Any]) -> Catalog:
+        entries = []
+        for text, is_local, stamp, expired, health in message["rows"]:
+            record, folder = (
+                Record.from_json(text),
+                self._folder.path if is_local else self._mirror.path,
+            )
+            assert record is not None
+            entries.append(Entry(record, folder, stamp, expired=expired, health=Health(health)))
+        latest = entries[message["latest"]].prefix if message["latest"] >= 0 else ""
+        count = message["others"]
+        return Catalog(entries[count:], latest, entries[:count], trouble=message["trouble"])
 
 
-def _try_restore(team: Team, load: Callable[[str], object], path: str) -> str:
-    """Restores on all workers. Returns why any found files damaged or missing, or else ""."""
-    damage = ""
+@dataclasses.dataclass(frozen=True)
+class _Save:
+    """A save that has begun."""
+
+    record: Record
+    score_from: Record | None = None  # The checkpoint that was set aside, if it lent its score.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Failure:
+    """Why a checkpoint could not be restored."""
+
+    problem: str
+    is_read_failure: bool  # The storage gave an error, so the files may well be whole.
+
+
+def _try_restore(team: Team, load: Callable[[str], object], path: str) -> _Failure | None:
+    """Restores on all workers. Returns why any found files damaged, missing or unreadable."""
+    outcome = {}
     with team.reporting_failures(), team.sending_heartbeats():
         try:
             load(path)
         except CheckpointError as error:
             is_gone = error._fault is Fault.MISSING and not isinstance(error, MismatchError)
-            if not is_gone and not isinstance(error, CorruptCheckpointError):
+            if not (is_gone or isinstance(error, CorruptCheckpointError) or is_read_failure(error)):
                 raise
-            damage = str(error)
-    return next(filter(None, (own["damage"] for own in team.exchange({"damage": damage}))), "")
+            outcome = vars(_Failure(str(error), is_read_failure(error)))
+    return next((_Failure(**each) for each in team.exchange(outcome) if each), None)

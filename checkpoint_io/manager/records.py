@@ -1,29 +1,33 @@
-"""What a manager remembers, in a checkpoint's header and in comments of the state file."""
+"""What a manager records about each save, and the one order of all saves."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import re
+import secrets
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, TypeVar
 
 import msgspec
 
 from sharding_policies import log
 
-_RECORD, _MANAGER = "shardwright ", "shardwright-manager "
-_MALFORMED_JSON = (ValueError, RecursionError, msgspec.ValidationError)
-_FiniteFloat = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+# Ends the name of a checkpoint that was set aside, because a later save took its number.
+ASIDE = re.compile(r"\.save\d+$")
+FiniteFloat = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+Key = tuple[str, float]
+_Stored = TypeVar("_Stored")
 
 
-class _StoredRecord(msgspec.Struct):
+class StoredRecord(msgspec.Struct):
     """The JSON of a `Record`. Earlier releases did not write the fields with defaults."""
 
     name: str
-    time: _FiniteFloat
+    time: FiniteFloat
     step: int | None
     metrics: dict[str, float]
     metric: str
@@ -36,29 +40,9 @@ class _StoredRecord(msgspec.Struct):
     since: int = 0
 
 
-class _StoredRules(msgspec.Struct):
-    """The JSON of a `Retention`."""
-
-    latest: int | None
-    best: int
-    metric: str
-    maximize: bool
-    every: int | None
-
-
-class _StoredManager(msgspec.Struct):
-    """The JSON of a manager's own comment."""
-
-    name: str
-    held: set[str]
-    preserved: set[str]
-    last_preserved: _FiniteFloat
-    rules: Any = None  # Checked apart, since malformed rules must not void the other fields.
-
-
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """What a manager stores about one save."""
+    """The facts about one save. A checkpoint that stores none, as from stock, has the time 0."""
 
     name: str
     time: float
@@ -67,139 +51,81 @@ class Record:
     # The metric that the manager ranked by, and whether more of it was better.
     metric: str = ""
     maximize: bool = False
-    order: int = 0  # Counts the saves under one name in one folder, from 1. 0 is unknown.
+    order: int = 0  # One more than that of any save that the manager knew of. 0 is unknown.
     finite: bool = True  # False if training had diverged.
-    # A random id that each save inherits from the last, and the step of the first save to have it.
+    # A random id, which a save inherits from the save that it continues. A run that starts beside
+    # another without restoring it has that run's id, a slash, and an id of its own.
     run: str = ""
-    began: int = 0
-    resumes: int = 0  # Rises each time that the run resumes from what its mirror has.
-    since: int = 0  # The order of the save with which training last began afresh within the run.
+    began: int = 0  # The step of the first save in an empty folder.
+    resumes: int = 0  # A restore adds one for each place that it has read.
+    since: int = 0  # The order of the save with which training last began afresh.
 
     @property
-    def origin(self) -> tuple[int, str]:
-        """The run's first step and its id. A checkpoint with no run, as from stock, begins one."""
-        if self.run:
-            return self.began, self.run
-        return self.step or 0, f"{os.path.basename(self.name)} {self.time!r}"
+    def key(self) -> Key:
+        """The identity of the save, which is equal for all its copies."""
+        return ASIDE.sub("", self.name), self.time
 
     @property
-    def identity(self) -> tuple[str, float, int, str]:
-        """A key that is equal for all copies of one save."""
-        return self.name, self.time, self.order, self.run
+    def position(self) -> tuple[tuple[int, ...], float, int, str]:
+        """The save's place in the order of all saves. A clock only breaks ties."""
+        counters = (self.began, self.since, self.resumes, self.order) if self.order else ()
+        return counters, self.time, self.step or 0, self.key[0]
 
-    def is_same_save(self, other: Record) -> bool:
-        """Whether two records describe the same save, even if the metrics have been cleared."""
-        return (self.time, self.order) == (other.time, other.order)
+    @property
+    def run_id(self) -> str:
+        """The id of the save's run. A checkpoint that records no run begins one."""
+        return self.run or f"{os.path.basename(self.key[0])} {self.time or 0!r}"
 
-    def to_json(self) -> str:
-        """The record as one line of ASCII."""
-        return json.dumps(vars(self), separators=(",", ":"))
+    @property
+    def family(self) -> str:
+        """The id that the save's run shares with the runs that started beside it."""
+        return self.run_id.partition("/")[0]
+
+    def after(self, known: Sequence[Record], run: str = "") -> Record:
+        """This record as that of a new save in `run`, positioned after all `known` saves."""
+        time, taken = self.time, {each.time for each in known}
+        while time in taken:  # A coarse clock must not give two saves one key.
+            time = math.nextafter(time, math.inf)
+        return dataclasses.replace(
+            self,
+            time=time,
+            run=run or new_run_id(),
+            order=max((each.order for each in known), default=0) + 1,
+            began=max((each.began for each in known), default=self.step or 0),
+            resumes=max((each.resumes for each in known), default=0),
+            since=max((each.since for each in known), default=0),
+        )
+
+    def to_json(self, **more: str) -> str:
+        """The record as one line of ASCII, with `more` fields."""
+        return json.dumps({**vars(self), **more}, separators=(",", ":"))
+
+    def for_header(self, name: str = "") -> str:
+        """The text for the header of a checkpoint called `name`, by default the record's own."""
+        renamed = dataclasses.replace(self, name=os.path.basename(name or self.name))
+        return renamed.to_json() if self.time else ""
+
+    @classmethod
+    def of(cls, stored: StoredRecord) -> Record:
+        """The record in checked JSON."""
+        return cls(**{name: getattr(stored, name) for name in StoredRecord.__struct_fields__})
 
     @classmethod
     def from_json(cls, text: str) -> Record | None:
         """The inverse of `to_json`; None, with a warning, for any other text."""
-        try:
-            stored = msgspec.convert(json.loads(text), _StoredRecord)
-        except _MALFORMED_JSON:
-            _warn_malformed(text)
-            return None
-        return cls(**msgspec.structs.asdict(stored))
+        stored = parse_json(text, StoredRecord)
+        return cls.of(stored) if stored else None
 
 
-@dataclasses.dataclass(frozen=True)
-class Entry:
-    """A checkpoint's record, and its status under the retention rules."""
-
-    record: Record
-    stamp: float | None = None  # Its time in the state file's list, if it is listed there.
-    held: bool = False  # Not among the latest, so it stays only while a rule keeps it.
-    preserved: bool = False  # Never deleted.
-
-    @property
-    def is_listed(self) -> bool:
-        """Whether the state file lists the checkpoint, so that the retention rules apply."""
-        return self.stamp is not None
+def new_run_id() -> str:
+    """A random id for a run."""
+    return secrets.token_hex(8)
 
 
-@dataclasses.dataclass(frozen=True)
-class Comments:
-    """The comments that managers have left in a state file."""
-
-    records: Mapping[str, Record]
-    _managers: Mapping[str, Mapping[str, Any]]
-
-    @classmethod
-    def parse(cls, comments: Sequence[str]) -> Comments:
-        """Reads Shardwright's comments, and warns of each that is malformed."""
-        records, managers = {}, {}
-        for text in comments:
-            if text.startswith(_RECORD) and (record := Record.from_json(text[len(_RECORD) :])):
-                records[record.name] = record
-            elif text.startswith(_MANAGER):
-                try:
-                    stored = msgspec.convert(json.loads(text[len(_MANAGER) :]), _StoredManager)
-                except _MALFORMED_JSON:
-                    _warn_malformed(text)
-                    continue
-                stored.rules = _rules(stored.rules)
-                managers[stored.name] = msgspec.structs.asdict(stored)
-        return cls(records, managers)
-
-    def has(self, manager: str) -> bool:
-        """Whether the manager has written to the file since another program replaced it."""
-        return manager in self._managers
-
-    def last_preserved(self, manager: str) -> float | None:
-        """The manager's own `last_preserved_timestamp`, since the file has only one."""
-        return self._managers.get(manager, {}).get("last_preserved")
-
-    def rules(self, manager: str) -> Mapping[str, Any] | None:
-        """The retention rules that the manager last applied. They never cause a deletion."""
-        return self._managers.get(manager, {}).get("rules")
-
-    def status(self, manager: str, name: str) -> tuple[bool, bool]:
-        """Whether a checkpoint is held, and whether it is preserved."""
-        own = self._managers.get(manager, {})
-        return name in own.get("held", ()), name in own.get("preserved", ())
-
-    def rewritten(
-        self,
-        manager: str,
-        is_own: re.Pattern[str],
-        own: Iterable[Entry],
-        last_preserved: float,
-        rules: Mapping[str, Any],
-    ) -> list[str]:
-        """All comments to write, with those of `manager` replaced."""
-        records = [record for name, record in self.records.items() if not is_own.fullmatch(name)]
-        held, preserved = [], []
-        for entry in own:
-            records.append(entry.record)
-            if entry.held and entry.is_listed:
-                held.append(entry.record.name)
-            if entry.preserved:
-                preserved.append(entry.record.name)
-        managers = dict(self._managers)
-        managers[manager] = {
-            "name": manager,
-            "held": held,
-            "preserved": preserved,
-            "last_preserved": last_preserved,
-            "rules": _rules(rules),
-        }
-        return [
-            *(_RECORD + record.to_json() for record in records),
-            *(_MANAGER + json.dumps(fields, default=sorted) for fields in managers.values()),
-        ]
-
-
-def _rules(fields: object) -> dict[str, Any] | None:
-    """The retention rules among `fields`, or None if any is missing or has the wrong type."""
+def parse_json(text: str, kind: type[_Stored]) -> _Stored | None:
+    """Parses and checks a manager's JSON. Returns None, with a warning, if it is malformed."""
     try:
-        return msgspec.structs.asdict(msgspec.convert(fields, _StoredRules))
-    except _MALFORMED_JSON:
+        return msgspec.convert(json.loads(text), kind)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        log.warning("Ignoring a checkpoint manager's record that does not parse: %.80r", text)
         return None
-
-
-def _warn_malformed(text: str) -> None:
-    log.warning("Ignoring a checkpoint manager's record that does not parse: %.80r", text)

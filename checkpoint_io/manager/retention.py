@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from checkpoint_io.manager.records import Entry, Record
+from checkpoint_io.manager.records import Key, Record
+
+_RISING = ("acc", "auc", "precision", "recall", "f1", "fbeta", "iou", "fmeasure")
+_FALLING = ("loss", "error", "mae", "mse", "crossentropy")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Retention:
     latest: int | None = None
     best: int = 0
     metric: str = ""
-    maximize: bool = False
+    maximize: bool | None = False  # None if it is unknown which way the metric improves.
     every: int | None = None
     hours: float | None = None
 
@@ -28,88 +31,91 @@ class Retention:
         return cls(metric=last.metric, maximize=bool(last.maximize))
 
     def ranked(self, records: Sequence[Record]) -> list[Record]:
-        """The records that have a score, best first. The older wins a tie; NaN never wins.
-
-        What a fresh start has discarded does not count, even if a stale disk brings it back.
-        """
-        starts = dict(sorted((r.run, r.since) for r in records))
-        live = (r for r in records if r.finite and r.since == starts[r.run])
-        scores = ((r, r.metrics.get(self.metric, math.nan)) for r in live)
-        scored = [record for record, score in scores if not math.isnan(score)]
+        """The records that have a score, best first. The earlier wins a tie; NaN never wins."""
+        if self.maximize is None:
+            return []
+        finite = (record for record in records if record.finite)
+        scored = [r for r in finite if not math.isnan(r.metrics.get(self.metric, math.nan))]
         return sorted(scored, key=lambda r: r.metrics[self.metric], reverse=self.maximize)
 
-    def reasons(self, intact: Sequence[Record]) -> dict[str, list[str]]:
-        """The rules that keep each checkpoint, by its name. The list runs from oldest to newest."""
-        latest = intact[-self.latest :] if self.latest else intact
+    def reasons(self, saves: Sequence[Record]) -> dict[Key, list[str]]:
+        """The rules that keep each of some saves. They run from the oldest to the present one."""
+        if not saves:
+            return {}
+        latest, present = saves[-self.latest :] if self.latest else saves, saves[-1]
         has_diverged = not any(record.finite for record in latest)
+        current = [record for record in saves if record.since >= present.since]
         kept = {
             "recent": latest,
-            "best": self.ranked(intact)[: self.best],
+            "best": self.ranked(current)[: self.best],
             "keep_every": [
-                r for r in intact if self.every and r.step is not None and r.step % self.every == 0
+                r for r in saves if self.every and r.step is not None and r.step % self.every == 0
             ],
-            "last finite": [r for r in intact if r.finite and has_diverged][-1:],
+            "last finite": [r for r in saves if r.finite and has_diverged][-1:],
+            "ahead": [record for record in current if is_ahead(record, present)],
         }
-        found: dict[str, list[str]] = {}
+        found: dict[Key, list[str]] = {}
         for rule, records in kept.items():
             for record in records:
-                found.setdefault(record.name, []).append(rule)
+                found.setdefault(record.key, []).append(rule)
         return found
 
-    def abandons(self, earlier: Retention, records: Sequence[Record]) -> list[str]:
-        """The names that `earlier` kept by `best` or `every`, where that rule has changed."""
-        changed = set()
-        if not self.best or (self.metric, self.maximize) != (earlier.metric, earlier.maximize):
-            changed.add("best")
-        if self.every != earlier.every:
-            changed.add("keep_every")
-        return [name for name, rules in earlier.reasons(records).items() if changed & set(rules)]
+    def abandons(self, earlier: Retention, saves: Sequence[Record], since: int) -> set[Key]:
+        """What `earlier` kept by `best` or `every`, where that rule has changed.
 
-    def apply(
-        self, listed: Sequence[Entry], last_preserved: float, damaged: Container[str] = ()
-    ) -> tuple[list[Entry], float]:
-        """Unlists the entries that no rule keeps. `listed` runs from oldest to newest.
-
-        As a checkpoint leaves the latest, it is preserved if stock TensorFlow would preserve it.
-        Returns the entries, and the time of the last preserved checkpoint.
+        No score counts from before the fresh start `since`.
         """
-        if self.latest is None:
-            return list(listed), last_preserved
-        recent = [entry.record.name for entry in listed if not entry.held][-self.latest :]
-        # A damaged checkpoint must not displace an intact one.
-        intact = [entry.record for entry in listed if entry.record.name not in damaged]
-        names, after = {*recent, *self.reasons(intact)}, []
-        for entry in listed:
-            stamp, preserved = entry.stamp or 0, entry.preserved
-            leaves = not entry.held and entry.record.name not in recent
-            if leaves and self.hours and stamp - self.hours * 3600 >= last_preserved:
-                last_preserved, preserved = stamp, True
-            stays = entry.record.name in names
-            after.append(
-                Entry(entry.record, stamp if stays else None, entry.held or leaves, preserved)
-            )
-        return after, last_preserved
+        abandoned = set()
+        if not self.best or (self.metric, self.maximize) != (earlier.metric, earlier.maximize):
+            best = earlier.ranked([record for record in saves if record.since >= since])
+            abandoned |= {record.key for record in best[: earlier.best]}
+        if self.every != earlier.every:
+            abandoned |= {key for key, why in earlier.reasons(saves).items() if "keep_every" in why}
+        return abandoned
+
+
+def is_ahead(record: Record, present: Record) -> bool:
+    """Whether a save has a later step than the `present` one."""
+    return (record.step or 0) > (present.step or 0)
+
+
+def maximizes(metric: str) -> bool | None:
+    """Whether more of a metric is better, or None if its name does not say."""
+    if metric.endswith("loss"):
+        return False
+    rising, falling = (any(w in metric.lower() for w in words) for words in (_RISING, _FALLING))
+    return None if rising == falling else rising
+
+
+def unknown_direction(metric: str) -> ValueError:
+    """The error for a ranking by a metric that `maximizes` cannot judge."""
+    return ValueError(f'Cannot tell which way {metric!r} improves. Pass mode="min" or "max".')
 
 
 def retention_of(
     max_to_keep: object,
     keep_best: object,
-    metric: str,
-    mode: str,
+    metric: object,
+    mode: object,
     keep_every: object,
-    hours: float | None,
+    hours: object,
 ) -> Retention:
     """The rules that a user's arguments ask for."""
-    if mode not in ("min", "max"):
-        raise ValueError(f'mode must be "min" or "max", but is {mode!r}.')
-    return Retention(
-        _count("max_to_keep", max_to_keep),
-        _count("keep_best", keep_best) or 0,
+    if mode not in ("auto", "min", "max"):
+        raise ValueError(f'mode must be "auto", "min" or "max", but is {mode!r}.')
+    if not isinstance(metric, str) or not metric:
+        raise ValueError(f'metric must be a name, such as "loss", but is {metric!r}.')
+    rules = Retention(
+        count_of("max_to_keep", max_to_keep),
+        count_of("keep_best", keep_best) or 0,
         metric,
-        mode == "max",
-        _count("keep_every", keep_every),
-        hours,
+        maximizes(metric) if mode == "auto" else mode == "max",
+        count_of("keep_every", keep_every),
+        amount_of("keep_checkpoint_every_n_hours", hours),
     )
+    if rules.best and rules.maximize is None:
+        raise unknown_direction(metric)
+    return rules
 
 
 def require_ranked(metrics: Mapping[str, float], retention: Retention) -> None:
@@ -121,9 +127,19 @@ def require_ranked(metrics: Mapping[str, float], retention: Retention) -> None:
         )
 
 
-def _count(name: str, count: object) -> int | None:
+def count_of(name: str, count: object) -> int | None:
+    """Checks an argument that is a positive whole number, or None for no limit."""
     if count is None or count == math.inf:
         return None
-    if not isinstance(count, numbers.Real) or not float(count) >= 1:
+    if not isinstance(count, numbers.Real) or not float(count) >= 1 or float(count) % 1:
         raise ValueError(f"Expected a positive integer or None for {name}, not {count!r}.")
     return int(float(count))
+
+
+def amount_of(name: str, amount: object) -> float | None:
+    """Checks an argument that is a number of zero or more, or None."""
+    if amount is None:
+        return None
+    if not isinstance(amount, numbers.Real) or not float(amount) >= 0:
+        raise ValueError(f"Expected a number of zero or more for {name}, not {amount!r}.")
+    return float(amount)

@@ -4,6 +4,8 @@ A folder's note is a random text, which is replaced whenever a read finds damage
 records the note that it was saved under, and is reused only while the note is unchanged. So one
 finding rules out every file in the folder at the time, whichever checkpoints share it. A file with
 hard links may be in other folders too, so its time is updated, and the next save checks all of it.
+
+A manager's checkpoint also gets a mark of its own, so that it displaces no intact checkpoint.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from sharding_policies import log
 
 NAME = ".shardwright-damage"
 UNKNOWN = b"?"  # Differs from every real note.
+MARK = ".shardwright-damaged-"  # Then a checkpoint's name. The file holds that save's record.
 _LENGTH = 16
 
 # By path, the notes that this process could not write.
@@ -40,9 +43,11 @@ def read(files: Folders, prefix: str) -> bytes:
 
 
 def record(files: Folders, prefix: str) -> None:
-    """Replaces the folder's note, if incremental saves may share a damaged checkpoint's files."""
+    """Marks a damaged checkpoint, and replaces the folder's note if its files may be shared."""
     try:
         header = files.header(prefix)
+        if header.record:
+            mark(files, prefix, header.record)
         is_linked = isinstance(files, LocalStorage) and _touch_linked(prefix, header.num_shards)
         if header.lineage is None and not is_linked:
             return  # The first save to reuse such a checkpoint checks every byte that it reuses.
@@ -60,6 +65,20 @@ def record(files: Folders, prefix: str) -> None:
             "the damaged file until their own checks find it. One full save stops that.",
             *(path, error),
         )
+
+
+def mark(files: Folders, prefix: str, record: str) -> None:
+    """Stores that the save with a manager's `record` is damaged. A failure to do so only logs."""
+    try:
+        files.update(mark_path(prefix), lambda: entries.to_bytes(record), True)
+    except OSError as error:
+        log.info("Could not mark %r as damaged: %r", prefix, error)
+
+
+def mark_path(prefix: str) -> str:
+    """The file that marks a checkpoint as damaged."""
+    folder, name = os.path.split(prefix)
+    return os.path.join(folder, MARK + name)
 
 
 def _touch_linked(prefix: str, num_shards: int) -> bool:

@@ -15,9 +15,8 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.formats import graph_edits
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
-from checkpoint_io.manager.finding import expand, open_path
-from checkpoint_io.manager.listing import runs_in
-from checkpoint_io.manager.mirror.history import is_after
+from checkpoint_io.manager.catalog import Last
+from checkpoint_io.manager.finding import expand, open_path, runs_in
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
 from checkpoint_io.restore.reader import Reader
@@ -108,37 +107,30 @@ def _chosen(
     if count is None or count < 1:
         raise ValueError(f"The number of checkpoints must be positive, but is {count!r}.")
     run = runs_in(paths[0], options)[-1]
+    records = run.catalog.records
     if best is None:
-        steps = [each.record.step or 0 for each in run.checkpoints]
-        # Where the step goes back, training began again, perhaps from other weights.
-        start = max((at for at in range(1, len(steps)) if steps[at] < steps[at - 1]), default=0)
-        usable = [each for each in run.checkpoints[start:] if each.record.finite]
-        kind = "finite and from its last start" if start else "finite"
-        chosen = usable[-count:]
-        first = chosen[0].record if len(chosen) == count else None
-        mirrored = run.mirror_only.records
-        if in_mirror := [r for r in mirrored if r.finite and not (first and is_after(first, r))]:
-            raise run.mirror_only.error_for(in_mirror[-count:])
+        chosen, kind = run.choose(Last(count)), "finite and from its last start"
     else:
-        usable, kind = [each for each in run.checkpoints if each.rank is not None], "scored"
-        chosen = [each for each in usable if (each.rank or 0) < count]
-        if in_mirror := run.best_in_mirror(count):
-            raise run.mirror_only.error_for(in_mirror)
-        if run.keeps_best is not None and run.keeps_best < count <= len(usable):
-            log.warning(
-                "The run keeps %d of its best, so these are only the best that are left: %s.",
-                run.keeps_best,
-                listing([_with_score(each.record, run.ranking) for each in chosen], 20),
-            )
-    if len(usable) < count:
+        chosen, kind = run.choose("best")[:count], "scored"
+        chosen.sort(key=lambda entry: entry.record.position)
+    if in_mirror := run.only_in_mirror(chosen):
+        raise run.error_for(in_mirror)
+    if len(chosen) < count:
         raise CheckpointError(
             f"{count} checkpoints were asked for, but {os.fsdecode(paths[0])} has "
-            f"{len(usable)} that are {kind}.",
+            f"{len(chosen)} that are {kind}.",
             Fault.MISSING,
         )
-    if diverged := [each.record.name for each in run.checkpoints if not each.record.finite]:
+    rules, has_deleted = run.catalog.rules, any(r.order > len(records) for r in records)
+    if best is not None and rules and rules.best < count and has_deleted:
+        log.warning(
+            "The run keeps %d of its best, so these are only the best that are left: %s.",
+            rules.best,
+            listing([_with_score(entry.record, run.ranking) for entry in chosen], 20),
+        )
+    if diverged := [record.name for record in records if not record.finite]:
         log.warning("Leaving out %s: training had diverged.", listing(diverged))
-    return [each.place.path for each in chosen]
+    return [entry.prefix for entry in chosen]
 
 
 def _with_score(record: Record, ranking: Retention) -> str:
@@ -153,7 +145,7 @@ def _oldest_first(readers: list[Reader]) -> list[Reader]:
         log.warning("Training had diverged by %s.", reader.prefix)
     is_one_run = len({reader.series for reader in readers}) == 1
     if len(known) == len(readers):
-        return sorted(readers, key=lambda r: (known[r].order * is_one_run, known[r].time))
+        return sorted(readers, key=lambda r: known[r].position if is_one_run else (known[r].time,))
     return sorted(readers, key=lambda r: (len(r.prefix), r.prefix)) if is_one_run else readers
 
 

@@ -1,283 +1,271 @@
-"""Decides which checkpoints a mirror lacks, and copies them one at a time."""
+"""Copies the checkpoints that a mirror lacks, one at a time."""
 
 from __future__ import annotations
 
 import dataclasses
-import os
+from collections.abc import Callable
 
-from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault, FormatError
-from checkpoint_io.manager import catalog
-from checkpoint_io.manager.catalog import Catalog
-from checkpoint_io.manager.mirror import history, mirror_only, mounts
-from checkpoint_io.manager.mirror.catalog import MirrorCatalog
-from checkpoint_io.manager.mirror.history import Save
-from checkpoint_io.manager.mirror.replicator import FinalError, OutdatedError
+from checkpoint_io.errors import CheckpointError, CorruptCheckpointError, Fault
+from checkpoint_io.manager import folder
+from checkpoint_io.manager.ancestry import Ancestry, are_unrelated, have_diverged
+from checkpoint_io.manager.catalog import Catalog, Copied, Entry, Health
+from checkpoint_io.manager.folder import Folder
+from checkpoint_io.manager.mirror import difference, mirror_only, mounts
+from checkpoint_io.manager.mirror.replicator import FinalError
 from checkpoint_io.manager.mirror.sending import send
 from checkpoint_io.manager.mirror.throttle import Throttle
-from checkpoint_io.manager.records import Entry, Record
+from checkpoint_io.manager.records import Key, Record
 from checkpoint_io.manager.retention import Retention
-from checkpoint_io.manager.views import Contents
 from checkpoint_io.restore.reader import BundleReader
 from checkpoint_io.runtime.budget import Budget
 from checkpoint_io.runtime.settings import Settings
-from checkpoint_io.storage import Location
+from checkpoint_io.storage import Location, damage_notes
+from checkpoint_io.storage.base import Storage
 from sharding_policies import log
+from sharding_policies.errors import listing
 
 
 @dataclasses.dataclass
 class Goal:
-    """The local folder at one moment, which the mirror is to catch up with."""
+    """One request to bring the mirror up to date."""
 
-    local: Contents
     rules: Retention
-    damaged: frozenset[str]  # The names that restores have found damaged.
-    has_saved: bool  # Before the first save, a mirror that is ahead is not an error.
-    is_refreshed: bool = False  # Whether the mirror has been read for this goal.
-    done: set[str] = dataclasses.field(default_factory=set)
+    is_refreshed: bool = False  # Whether the mirror has been read since the request or a failure.
+    done: set[Key] = dataclasses.field(default_factory=set)
 
 
 class Copier:
     """Copies checkpoints from a local folder to its mirror, one in each `step`.
 
     `step` runs only on the replicator's thread. Other threads may call `refresh` and
-    `write_mirror_only`, which rely on the catalog's lock, and may use the public attributes.
+    `write_mirror_only`, which rely on the folders' locks.
+
+    Attributes:
+        damage: The errors of the local saves that were found damaged, by key.
+        newest_begun: The key of the newest save that a step has seen.
     """
 
-    def __init__(
-        self, local: Location, own: Catalog, mirror: Location, name: str, settings: Settings
-    ) -> None:
-        self._local, self._own, self._mirror, self._name = local, own, mirror, name
-        self._budget = settings.budget.total // 4  # It runs beside the next save.
-        self.mount = mounts.Mount(local, mirror)
-        self.catalog: MirrorCatalog | None = None
-        self.damaged_there: set[str] = set()
-        self.damaged_here: dict[object, str] = {}  # The damage of local saves, by identity.
-        self.unreported: list[str] = []  # Damage that no `sync` has raised yet.
-        self.newest_begun: object = None  # The identity of the newest save that a step has seen.
-        self._needs_check = True  # At first and after a failure, a copy may be unlisted.
+    def __init__(self, local: Folder, mirror: Folder, ancestry: Ancestry) -> None:
+        self._local, self._mirror, self._ancestry = local, mirror, ancestry
+        self.mount = mounts.Mount(_location(local), _location(mirror))
+        self.damage: dict[Key, str] = {}
+        self.newest_begun: Key | None = None
         self._sent_newest = False
-        self._throttle = Throttle()
+        self._followed_up: set[Key] = set()  # The mirror's damaged saves, as last seen.
 
-    def refresh(self, check_headers: bool = True) -> MirrorCatalog:
+    def refresh(self) -> Catalog:
         """Reads the mirror again."""
         self.mount.require()
-        if self.catalog is None:
-            made = MirrorCatalog(self._mirror.storage, self._mirror.path, self._name)
-            self.catalog = self.catalog or made
-        else:
-            self.catalog.refresh(check_headers)
-        return self.catalog
+        return self._mirror.refresh()
 
-    def step(self, goal: Goal) -> bool:
-        """Copies or lists one checkpoint. Returns False if there was none left."""
-        self._throttle = Throttle()
-        self._throttle.pause()
-        self._own.retire_spared(goal.rules)
-        if not goal.local.entries:
+    def require_one_run(self, local: Catalog, there: Catalog) -> None:
+        """Raises if it cannot be told which of the two places has the run's newest save."""
+        if are_unrelated(local, there) or have_diverged(local, there):
+            raise FinalError(
+                f"{self._local.path} and its mirror {self._mirror.path} hold different runs, and "
+                "both are left as they are. To go on with the folder's run, give it an empty "
+                "mirror. To go on with the mirror's, move the folder aside and restore through "
+                "the manager.",
+                Fault.BAD_PATH,
+            )
+
+    def step(self, goal: Goal, report: Callable[[str], None]) -> bool:
+        """Copies or lists one checkpoint. Returns False if there was none left.
+
+        `report` is called with the damage of each local checkpoint that cannot be copied.
+        """
+        throttle = Throttle()
+        throttle.pause()
+        local, has_saved = self._local.catalog, bool(self._ancestry.saved)
+        if local.head is None:
             return False
-        if goal.has_saved:  # Before the copy, which a kill or an unmount may prevent.
+        if has_saved:  # Before the copy, which a kill or an unmount may prevent.
             self.mount.remember()
-        needs_check, self._needs_check = self._needs_check, True
-        if needs_check or not goal.is_refreshed:
-            self.refresh(check_headers=needs_check)
-        else:
-            self.mount.require()
-        assert self.catalog is not None
-        goal.is_refreshed, newest = True, goal.local.head
-        pending = self._pending(goal, self.catalog.contents)
-        self.newest_begun = newest and newest.identity
+        was_refreshed, goal.is_refreshed = goal.is_refreshed, False
+        self.mount.require()
+        if not was_refreshed:
+            self._mirror.refresh()
+        self._follow_up_damage()
+        there = self._mirror.catalog
+        newest = local.head.record
+        self.newest_begun = newest.key
+        pending = self._pending(goal, local, there)
         if pending:
             # The newest comes first, but takes turns with older ones, which must not starve.
-            takes_older = self._sent_newest and not needs_check and len(pending) > 1
-            save = pending[-2 if takes_older else -1]
-            self._sent_newest = save.record == newest
-            self._copy_and_list(save, goal, self.catalog)
-        self._needs_check = False
-        if not pending and newest and newest.identity in self.damaged_here:
-            raise FinalError(self.damaged_here[newest.identity], Fault.DAMAGED)
+            takes_older = self._sent_newest and len(pending) > 1
+            entry = pending[-2 if takes_older else -1]
+            self._sent_newest = False
+            self._copy_and_list(entry, local, goal, throttle, report)
+            self._sent_newest = entry.record.key == newest.key
+        elif newest.key in self.damage:
+            raise FinalError(self.damage[newest.key], Fault.DAMAGED)
+        goal.is_refreshed = True
         return bool(pending)
 
-    def _pending(self, goal: Goal, there: Contents) -> list[Save]:
-        """The saves to copy: the newest and all that the rules keep for good, unless mirrored."""
-        local, rules = goal.local, goal.rules
-        if history.are_unrelated(local, there):
-            problem = unrelated_runs_message(self._local.path, self._mirror.path)
-            raise FinalError(problem, Fault.BAD_PATH)
-        by_name = self._intact_saves(goal, there)
-        saves, newest = list(by_name.values()), local.head
-        if saves and not saves[-1].local and newest is not None:
-            if goal.has_saved and newest.identity not in self.damaged_here:
-                raise FinalError(self._ahead_message(saves[-1].record, newest), Fault.BAD_PATH)
-            return []
-        if goal.has_saved:
-            self.write_mirror_only(goal)
-        records = [save.record for save in saves]
-        wanted = {n for n, why in rules.reasons(records).items() if why != ["recent"]}
-        wanted |= {r.name for r in (*records[-1:], *[r for r in records if r.finite][-1:])}
-        return [
-            save
-            for name, save in by_name.items()
-            if save.local
-            and (name in wanted or save.local.preserved or rules.latest is None)
-            and name not in goal.done
-            and not self._is_mirrored(save, there)
-        ]
+    def _pending(self, goal: Goal, local: Catalog, there: Catalog) -> list[Entry]:
+        self.require_one_run(local, there)
+        assert local.head is not None
+        if theirs := difference.further_on(local, there, self._ancestry):
+            if not self._ancestry.saved:
+                return []
+            raise FinalError(
+                f"It has {theirs.record.name}, which is further on than the "
+                f"{local.head.record.name} of {self._local.path}, so nothing is copied. Restore "
+                "through the manager before the first save, or give this run a mirror of its own.",
+                Fault.BAD_PATH,
+            )
+        # Checkpoints without a record are all alike to their catalogs.
+        name, time = local.head.record.key
+        is_shared = local.head.is_intact and any(r.key == (name, 0) for r in there.intact.records)
+        if is_shared and not time and self._local.checksums(name) != self._mirror.checksums(name):
+            raise _name_taken(name)
+        if self._ancestry.saved:
+            self.write_mirror_only(goal.rules)
+        intact = {record.key for record in there.intact.records}
+        pending = difference.missing(local, there, goal.rules)
+        for entry in pending:
+            if entry.record.key in goal.done and entry.record.key not in intact:
+                goal.done.clear()
+                raise CheckpointError(f"Its copy of {entry.record.name} cannot be read back.")
+        return [entry for entry in pending if entry.record.key not in goal.done]
 
-    def _intact_saves(self, goal: Goal, there: Contents) -> dict[str, Save]:
-        """The latest intact save under each name in either place, oldest first."""
-        local = goal.local
-        skipped_here, skipped_there = local.passed_over, there.passed_over
-        by_name: dict[str, Save] = {}
-        for save in history.merge(local.entries, there.entries):
-            name = save.record.name
-            if save.local:
-                is_bad = name in goal.damaged or save.record.identity in self.damaged_here
-                counts = not (is_bad or name in skipped_here or name in local.lost)
-            else:
-                counts = not (name in self.damaged_there or name in skipped_there)
-            if counts:
-                by_name.pop(name, None)
-                by_name[name] = save
-        return by_name
-
-    def write_mirror_only(self, goal: Goal) -> None:
+    def write_mirror_only(self, rules: Retention) -> None:
         """Lists in the folder what only the mirror keeps. A failure to do so only warns."""
-        if self.catalog is None:
-            return
-        saves = self._intact_saves(goal, self.catalog.contents)
-        records = [save.record for save in saves.values()]
-        rules = goal.rules, self.catalog.stored_rules() or goal.rules
-        kept = {name for each in rules for name in each.reasons(records)}
-        only_there = [
-            dataclasses.replace(theirs.record, name=os.path.join(self._mirror.path, name))
-            for name, (ours, theirs) in saves.items()
-            if theirs and not ours and (name in kept or theirs.preserved or not theirs.is_listed)
-        ]
+        entries = difference.only_in_mirror(self._local.catalog, self._mirror.catalog, rules)
+        head = self._local.catalog.merge(self._mirror.catalog).head
         try:
-            run = records[-1].origin[1] if only_there else ""
-            mirror_only.write(self._local, self._name, run, only_there)
+            mirror_only.write(self._local, head.record.run_id if head else "", entries)
         except CheckpointError as error:
             message = "The folder may not show that the mirror has other checkpoints. %s"
             log.warning(message, error, once=True)
 
-    def _ahead_message(self, theirs: Record, ours: Record) -> str:
-        return (
-            f"It has {theirs.name}, which is further on than the {ours.name} of "
-            f"{self._local.path}, so nothing is copied. Restore through the manager before the "
-            "first save, or give this run a mirror of its own."
-        )
+    def _copy_and_list(
+        self,
+        entry: Entry,
+        local: Catalog,
+        goal: Goal,
+        throttle: Throttle,
+        report: Callable[[str], None],
+    ) -> None:
+        mirror = self._mirror
+        reading = mirror.open_for_save(goal.rules, self._local.settings.durable)
+        there = reading.catalog
+        edit = difference.edit_for(entry, local, there)
+        record, copy = edit.record, there.named(edit.record.name)
+        is_there = copy is not None and copy.record.key == record.key
+        if not (copy and is_there and copy.is_intact):
+            kept = None if is_there else difference.other_runs_holder(edit, there)
+            if kept and not self._ancestry.continues:
+                raise _name_taken(record.name)
+            mirror.prepare(record, reading, kept or there.would_lose(record, goal.rules), True)
+            try:
+                # A damaged copy may share its files with any base.
+                self._copy(
+                    entry,
+                    record,
+                    None if is_there else _base_for(record, there),
+                    throttle,
+                    is_there,
+                )
+            except CheckpointError as error:
+                self._handle_failure(entry, error, report)
+                return
+        throttle.pause()
+        self.mount.require()  # Listing would make the folder anew.
+        mirror.update(edit, goal.rules, durable=True)
+        self.mount.require()  # Or the list may have gone to the disk below the mount point.
+        self.mount.remember()
+        self._warn_of_other_runs(edit, there)
+        goal.done.add(record.key)
 
-    def _has_files(self, save: Save, there: Contents) -> bool:
-        name = save.record.name
-        if save.mirrored is None or name in there.lost or name in self.damaged_there:
-            return False
-        # Checkpoints without a record are all alike to their catalogs.
-        if not save.record.time:
-            ours, theirs = (_checksums(self._open(f, name)) for f in (self._local, self._mirror))
-            if ours != theirs:
-                raise FinalError(self._name_taken_message(name), Fault.BAD_PATH)
-        return True
-
-    def _is_mirrored(self, save: Save, there: Contents) -> bool:
-        ours, theirs = save
-        if ours is None or theirs is None or not self._has_files(save, there):
-            return False
-        is_known = theirs.preserved or (theirs.is_listed and not ours.preserved)
-        return is_known and not there.view.trouble
-
-    def _name_taken_message(self, name: str) -> str:
-        return (
-            f"Its {name} is from another run, and is not replaced. Number the checkpoints by "
-            "step, or give this run a mirror of its own."
-        )
-
-    def _copy_and_list(self, save: Save, goal: Goal, mirror: MirrorCatalog) -> None:
-        entry, there = save.local, mirror.contents
-        assert entry is not None
-        mirror.expect(entry.record, entry.preserved)
-        if self._has_files(save, there) or self._copy(entry.record, goal, there):
-            self.damaged_there.discard(entry.record.name)
-            self._throttle.pause()
-            self.mount.require()  # Listing would make the folder anew.
-            mirror.receive(entry, goal.local, goal.rules, set(self.damaged_there))
-            self.mount.require()  # Or the list may have gone to the disk below the mount point.
-            self.mount.remember()
-            goal.done.add(entry.record.name)
-
-    def _copy(self, record: Record, goal: Goal, there: Contents) -> bool:
-        """Copies one checkpoint. Returns False if it turns out to be damaged or gone."""
-        name, runs, last = record.name, goal.local.runs, there.head
-        for old in (entry for entry in there.entries if entry.record.name == name):
-            is_kept = (old.preserved and old.record.run) or (last and last.origin[1] not in runs)
-            if is_kept and old.record.origin[1] not in runs:
-                raise FinalError(self._name_taken_message(name), Fault.BAD_PATH)
-        source = os.path.join(self._local.path, name)
-        catalog.being_copied.append(source)
+    def _copy(
+        self, entry: Entry, record: Record, base: Entry | None, throttle: Throttle, is_repair: bool
+    ) -> None:
+        local, mirror = self._local, self._mirror
+        folder.being_copied.append(entry.prefix)
         try:
-            reader = self._open(self._local, name)
-            if _is_other_save(reader.header.record, record):
-                raise CheckpointError(f"{source} has been saved again since.")
+            # The copy runs beside the next save, so it gets a part of the budget.
+            settings = Settings(Budget(local.settings.budget.total // 4))
+            reader = BundleReader(_location(local, entry.record.name), settings)
+            stored = Record.from_json(reader.record) if reader.record else None
+            if stored and entry.record.name.endswith(stored.name) and stored.time != record.time:
+                raise CheckpointError(f"{entry.prefix} has been saved again since.")
             # TensorFlow's own ops leave the record out of the header.
-            own = dataclasses.replace(record, name=os.path.basename(name))
-            text = reader.header.record or (own.to_json() if own.time else "")
-            base = self._base_for(record, there)
-            send(reader, self._at(self._mirror, name), text, base, self._throttle)
-        except CheckpointError as error:
-            if self._is_outdated(record):
-                raise OutdatedError(str(error)) from error
-            is_damaged = isinstance(error, CorruptCheckpointError)
-            if not is_damaged and self._local.exists(f"{name}.index"):
-                raise
-            log.warning("Not copying %s to the mirror: %s", source, error)
-            self.damaged_here[record.identity] = str(error)
-            self.unreported.append(str(error))
-            return False
+            is_as_stored = reader.record and record.name == entry.record.name
+            text = reader.record if is_as_stored else record.for_header()
+            target = _location(mirror, record.name)
+            reused = _location(mirror, base.record.name) if base else None
+            found_damage = send(reader, target, text, reused, throttle)
         finally:
-            catalog.being_copied.remove(source)
-        return True
+            folder.being_copied.remove(entry.prefix)
+            if self._ancestry.saved:
+                local.delete_expired()
+        if is_repair:
+            mirror.forget_damage(record)
+        if found_damage:
+            self._verify_others()
 
-    def _is_outdated(self, record: Record) -> bool:
-        if all(entry.record.identity != record.identity for entry in self._own.contents.entries):
-            return True
-        prefix = os.path.join(self._local.path, record.name)
-        try:
-            return _is_other_save(self._local.storage.header(prefix).record, record)
-        except (FormatError, FileNotFoundError):
-            return False
+    def _follow_up_damage(self) -> None:
+        """Looks further once a read has found damage in a file that copies may share."""
+        mirror = self._mirror
+        damaged = {e.record.key for e in mirror.catalog.saves if e.health is Health.DAMAGED}
+        if damaged - self._followed_up and damage_notes.read(mirror.files, mirror.state_path):
+            self._verify_others()
+            mirror.refresh()
+        self._followed_up = damaged
 
-    def _base_for(self, record: Record, there: Contents) -> Location | None:
-        """The mirror's nearest checkpoint, which shares the most files with this one."""
-        intact: list[Entry] = [
-            e for e in there.entries if e.record.name not in there.lost | self.damaged_there
+    def _verify_others(self) -> None:
+        """Reads the mirror's best and all that could be sent again, and marks what is damaged."""
+        there = self._mirror.catalog.intact
+        keys = {record.key for record in self._local.catalog.intact.records}
+        keys |= {entry.record.key for entry in there.select("best")[:1]}
+        for entry in there.entries:
+            if entry.record.key in keys and not self._mirror.verify(entry):
+                log.warning("%s is damaged. It is copied again if possible.", entry.prefix)
+
+    def _handle_failure(
+        self, entry: Entry, error: CheckpointError, report: Callable[[str], None]
+    ) -> None:
+        """Raises a copy's error, unless the local checkpoint is damaged, replaced or retired."""
+        now = self._local.refresh().named(entry.record.name)
+        if now is None or now.record.key != entry.record.key or now.expired:
+            return
+        if now.is_intact and not isinstance(error, CorruptCheckpointError):
+            raise error
+        log.warning("Not copying %s to the mirror: %s", entry.prefix, error)
+        self._local.avoid(entry)
+        self.damage[entry.record.key] = str(error)
+        report(str(error))
+
+    def _warn_of_other_runs(self, edit: Copied, before: Catalog) -> None:
+        was_free = {entry.prefix for entry in before.entries if not entry.preserved}
+        kept = [
+            e.record.name
+            for e in self._mirror.catalog.entries
+            if e.preserved and e.prefix in was_free
         ]
-        before = [e for e in intact if history.is_after(record, e.record)]
-        nearest = before[-1:] or intact[:1]
-        return self._at(self._mirror, nearest[0].record.name) if nearest else None
-
-    def _open(self, folder: Location, name: str) -> BundleReader:
-        return BundleReader(self._at(folder, name), Settings(Budget(self._budget)))
-
-    @staticmethod
-    def _at(folder: Location, name: str) -> Location:
-        return Location(folder.storage, os.path.join(folder.path, name))
+        if edit.keeps_other_runs and kept:
+            self._mirror.warn(
+                f"This run was not restored from its mirror {self._mirror.path} by a manager. "
+                f"What is there is kept until you delete it: {listing(kept)}."
+            )
 
 
-def unrelated_runs_message(folder: str, mirror: str) -> str:
-    """The error message for a folder and a mirror that hold unrelated runs."""
-    return (
-        f"{folder} and its mirror {mirror} hold different runs, and both are left as they are. "
-        "To go on with the folder's run, give it an empty mirror. To go on with the mirror's, "
-        "move the folder aside and restore through the manager."
+def _base_for(record: Record, there: Catalog) -> Entry | None:
+    """The mirror's nearest checkpoint, which shares the most files with a new copy."""
+    intact = there.intact.entries
+    before = [entry for entry in intact if entry.record.position < record.position]
+    return next(iter(before[-1:] or intact), None)
+
+
+def _name_taken(name: str) -> FinalError:
+    return FinalError(
+        f"Its {name} is from another run, and is not replaced. Number the checkpoints by step, or "
+        "give this run a mirror of its own.",
+        Fault.BAD_PATH,
     )
 
 
-def _is_other_save(header: str, record: Record) -> bool:
-    """Whether a header's record is of a different save under the same name."""
-    stored = Record.from_json(header) if header else None
-    if stored is None or stored.name != os.path.basename(record.name):
-        return False
-    return not stored.is_same_save(record)
-
-
-def _checksums(reader: BundleReader) -> dict[str, list[int]]:
-    return {key: sorted(p.crc for p in tensor.pieces) for key, tensor in reader.tensors.items()}
+def _location(place: Folder, name: str = "") -> Location:
+    assert isinstance(place.files, Storage)
+    return Location(place.files, place.prefix(name) if name else place.path)

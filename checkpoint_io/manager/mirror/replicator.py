@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import queue
-import sys
 import threading
 import time
 import traceback
@@ -22,16 +21,13 @@ FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
 _QUIET_SECONDS = 600  # Between two warnings of one kind.
 _POLL_SECONDS = 0.005
 
-# Does one copy, and returns whether there may be more to do.
-Step = Callable[[], bool]
+# Does one copy, and returns whether there may be more to do. It calls its argument with the damage
+# of each checkpoint that it has to leave out.
+Step = Callable[[Callable[[str], None]], bool]
 
 
 class FinalError(CheckpointError):
     """A failure that a retry with the same checkpoints would not fix."""
-
-
-class OutdatedError(CheckpointError):
-    """A save has replaced or retired the checkpoint that was to be copied. A request follows."""
 
 
 class Replicator:
@@ -41,8 +37,8 @@ class Replicator:
     during a step. `_outcome` is replaced whole, so waiting needs no lock.
     """
 
-    def __init__(self, owner: object, mirror: str) -> None:
-        self._owner, self._mirror = weakref.ref(owner), mirror
+    def __init__(self, owner: object, mirror: str, name: str) -> None:
+        self._owner, self._mirror, self._name = weakref.ref(owner), mirror, name
         self._warned: dict[str, float] = {}
         self.reset()
         _process.replicators.add(self)
@@ -52,15 +48,17 @@ class Replicator:
         self._lock = threading.Lock()
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._task: Task[None] | None = None
-        self._step: Step = bool
+        self._step: Step = lambda _: False
         self._last_ticket = 0  # Counts the requests.
         self._outcome: tuple[int, BaseException | None] = 0, None  # A ticket and its error.
+        self._seen_ticket = 0  # The last whose outcome a caller has received.
+        self._unreported: list[str] = []  # Damage that no caller has received.
 
     @shielded
-    def request(self, plan: Callable[[], Step]) -> int:
-        """Replaces the steps that have not begun with those of `plan`. Returns a ticket."""
+    def request(self, step: Step) -> int:
+        """Replaces the steps that have not begun with `step`. Returns a ticket."""
         with self._lock:
-            self._step = plan()
+            self._step = step
             ticket = self._last_ticket = self._last_ticket + 1
             task = None if self._task else Task(self._run)
             self._task = self._task or task
@@ -73,9 +71,22 @@ class Replicator:
 
     def wait(self, ticket: int) -> None:
         """Waits until a request, or a later one, is fulfilled or has failed."""
-        if error := self._await(ticket):
+        error = self._await(ticket)
+        damage, self._unreported, self._seen_ticket = self._unreported, [], ticket
+        if error:
             fault = error._fault if isinstance(error, CheckpointError) else Fault.OTHER
             raise CheckpointError(self._message_for(error), fault) from error
+        if damage:
+            raise CheckpointError(self._lacks(damage[0]), Fault.DAMAGED)
+
+    def unseen_failures(self) -> list[str]:
+        """The failures that no caller has received."""
+        ticket, error = self._outcome
+        failed = [self._message_for(error)] if error and ticket > self._seen_ticket else []
+        return failed or [self._lacks(damage) for damage in self._unreported]
+
+    def _lacks(self, damage: str) -> str:
+        return f"The mirror {self._mirror} lacks a checkpoint. {damage}"
 
     def _await(self, ticket: int) -> BaseException | None:
         # No lock is held, so Ctrl-C and signal handlers may interrupt anywhere.
@@ -104,15 +115,18 @@ class Replicator:
             try:
                 # Managers of one process, such as those of two `fit` calls, take turns.
                 with _process.locks.setdefault(self._mirror, threading.Lock()):
-                    if step():
+                    if step(lambda damage: self._unreported.append(damage)):
                         continue
                 if self._warned.pop("failure", None):
                     log.warning("The mirror %s has caught up.", self._mirror)
             except BaseException as failure:
                 error = failure
                 traceback.clear_frames(failure.__traceback__)  # They hold buffers.
-                if not isinstance(failure, OutdatedError):
-                    self.warn("failure", self._message_for(failure))
+                self.warn("failure", self._message_for(failure))
+            if error or self._unreported:
+                _process.failed[self._mirror, self._name] = self
+            else:
+                _process.failed.pop((self._mirror, self._name), None)
             is_over = is_last or isinstance(error, FinalError) or self._owner() is None
             with self._lock:
                 self._outcome = ticket, error
@@ -125,14 +139,12 @@ class Replicator:
             pause = min(2 * pause, LONGEST_PAUSE) if error else FIRST_PAUSE
 
     def finish(self) -> None:
-        """At exit, waits for the last attempt, and prints its failure."""
+        """At exit, waits for the last attempt."""
         if task := self._task:
             self._wake.put(None)
             if not task.wait(1):
                 log.warning("Finishing the copy to %s.", self._mirror)
                 task.wait()
-        if error := self._outcome[1]:
-            print(f"Shardwright: {self._message_for(error)}", file=sys.stderr)
 
 
 class _Process:
@@ -146,6 +158,8 @@ class _Process:
         """Forgets all copies, which a forked child leaves to its parent."""
         self.is_exiting = False
         self.locks: dict[str, threading.Lock] = {}  # By mirror.
+        # By mirror and name. A failure must outlast its manager, to show in the exit status.
+        self.failed: dict[tuple[str, str], Replicator] = {}
         for replicator in self.replicators:
             replicator.reset()
 
@@ -156,8 +170,13 @@ class _Process:
         for replicator in list(self.replicators):
             replicator.finish()
 
+    def unseen_failures(self) -> list[str]:
+        """The failures of all mirrors that no caller has received."""
+        return [text for each in list(self.failed.values()) for text in each.unseen_failures()]
+
 
 _process = _Process()
+background.exit_checks.append(_process.unseen_failures)
 
 # Before Python stops its thread pools, on which the object stores' clients rely.
 if register := getattr(threading, "_register_atexit", None):

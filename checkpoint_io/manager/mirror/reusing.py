@@ -26,10 +26,11 @@ _Pairs = list[tuple[StoredPiece, StoredPiece]]  # Each new piece, and the old on
 
 def reuse_files(
     header: Header, files: Mapping[int, tuple[int, Pieces]], base: Base, staging: Staging
-) -> dict[int, int]:
-    """Stages each of `files` (sizes and pieces, by shard) that `base` has. Returns their turns.
+) -> tuple[dict[int, int], bool]:
+    """Stages each of `files` (sizes and pieces, by shard) that `base` has.
 
     Like an incremental save it checks a share of them, so that damage is not inherited for ever.
+    Returns the staged files' turns, and whether the check found damage.
     """
     stored: dict[int, list[tuple[int, str, StoredPiece]]] = {}
     for tensor in base.reader.tensors.values():
@@ -74,7 +75,7 @@ def reuse_files(
                 turns[shard] = turn
 
     run_jobs(found, stage, base.reader.location.storage.write_threads)
-    return turns
+    return turns, bool(audit.damaged)
 
 
 def _pairs(pieces: Pieces, stored: Sequence[tuple[int, str, StoredPiece]]) -> _Pairs:

@@ -38,23 +38,24 @@ class _File:
 
 def send(
     reader: BundleReader, target: Location, record: str, base: Location | None, throttle: Throttle
-) -> None:
+) -> bool:
     """Copies a checkpoint to `target` and commits it. Files that `base` has are reused.
 
-    Damage in the source raises a `CorruptCheckpointError`, and a source that is replaced or deleted
-    meanwhile another `CheckpointError`. Either leaves the target as it was.
+    Returns whether a file of `base` was found damaged. Damage in the source raises a
+    `CorruptCheckpointError`, and a source that is replaced or deleted meanwhile another
+    `CheckpointError`. Either leaves the target as it was.
     """
     reader.check(Request(key, t.info().box) for key, t in reader.tensors.items())
     files, header, storage = _files_of(reader), reader.header, target.storage
     with explained("write", target.path), contextlib.ExitStack() as closing:
         transaction = storage.begin(target.path, len(files), True)
         closing.callback(transaction.close)
-        lineage, turns = header.lineage, dict[int, int]()
+        lineage, turns, found_damage = header.lineage, dict[int, int](), False
         if lineage is not None:
             note = damage_notes.read(storage, target.path)
             if base and (opened := open_base(target, base, False, note, reader.settings)):
                 held = {f.shard: (f.size, f.pieces) for f in files}
-                turns = reuse_files(reader.header, held, opened, transaction)
+                turns, found_damage = reuse_files(reader.header, held, opened, transaction)
             own = bytes(turns.get(file.shard, 0) for file in files)
             lineage = dataclasses.replace(lineage, turns=own, note=note)
         new = [file for file in files if file.shard not in turns]
@@ -64,6 +65,26 @@ def send(
             reader.tensors.values(), header.policy, record, header.metadata, lineage
         )
         transaction.commit(index.encode)
+    return found_damage
+
+
+def duplicate(reader: BundleReader, prefix: str, record: str, durable: bool) -> None:
+    """Commits a checkpoint again under another prefix of its storage, by links if it can."""
+    files, header, storage = _files_of(reader), reader.header, reader.location.storage
+    with explained("write", prefix), contextlib.ExitStack() as closing:
+        transaction = storage.begin(prefix, len(files), durable)
+        closing.callback(transaction.close)
+        unlinked = [
+            file
+            for file in files
+            if not file.pieces
+            or transaction.borrow(file.shard, reader.data_path(file.shard), file.size)
+        ]
+        _copy(reader, unlinked, storage, transaction, None)
+        tensors = reader.tensors.values()
+        transaction.commit(
+            IndexWriter(tensors, header.policy, record, header.metadata, header.lineage).encode
+        )
 
 
 def _files_of(reader: BundleReader) -> list[_File]:
@@ -82,8 +103,13 @@ def _files_of(reader: BundleReader) -> list[_File]:
 
 
 def _copy(
-    reader: BundleReader, files: Sequence[_File], storage: Storage, to: Staging, throttle: Throttle
+    reader: BundleReader,
+    files: Sequence[_File],
+    storage: Storage,
+    to: Staging,
+    throttle: Throttle | None,
 ) -> None:
+    pause = throttle.pause if throttle else int
     source, budget = reader.location.storage, reader.settings.budget
     # A window may be as large as a save's, although the copy has a quarter of its budget.
     sizes = {file.shard: storage.window_bytes(file.size, 4 * budget.total) for file in files}
@@ -96,7 +122,7 @@ def _copy(
 
     def move(window: tuple[_File, int], scratch: Scratch) -> None:
         file, start = window
-        throttle.pause()
+        pause()
         with file.lock:
             handle = file.handle = file.handle or to.create(file.shard, file.size)
         size = min(sizes[file.shard], file.size - start)
@@ -104,7 +130,7 @@ def _copy(
             path = reader.data_path(file.shard)
             data = source.read_from_storage(path, start, size, scratch) if size else scratch.take(0)
         _sum(file, start, data)
-        throttle.pause()
+        pause()
         handle.write(start, data)
         with file.lock:
             file.windows_left -= 1

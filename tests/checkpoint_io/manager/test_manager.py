@@ -248,7 +248,7 @@ def test_managers_of_two_names_share_a_folder(tmp_path, writer):
         save(last, 10 * value, 10 * value + 1)
     restored = {n: resumed(tmp_path, checkpoint_name=n) for n in ("best", "ckpt", "new")}
     assert [int(manager.checkpoint.v) for manager in restored.values()] == [2, 21, 21]
-    save(manager_of(tmp_path, 1, checkpoint_name="best"), 3)
+    manager_of(tmp_path, 1, checkpoint_name="best").save(3)
     assert (on_disk(tmp_path), int(resumed(tmp_path).checkpoint.v)) == ([4], 21)
     assert (tmp_path / "best-2.index").exists() == (writer is tf.train.CheckpointManager)
 

@@ -6,7 +6,10 @@ import re
 
 import pytest
 
-from checkpoint_io.manager.records import Comments, Entry, Record
+from checkpoint_io.manager.catalog import Catalog, Entry
+from checkpoint_io.manager.comments import Comments
+from checkpoint_io.manager.records import Record
+from checkpoint_io.manager.retention import Retention
 
 RULES = {"latest": 2, "best": 1, "metric": "loss", "maximize": False, "every": None}
 MANAGER = {"name": "a", "held": ["a-1"], "preserved": [], "last_preserved": 4.0, "rules": RULES}
@@ -14,6 +17,10 @@ MANAGER = {"name": "a", "held": ["a-1"], "preserved": [], "last_preserved": 4.0,
 
 def comment(fields):
     return f"shardwright-manager {json.dumps(fields)}"
+
+
+def parse(fields, manager="a"):
+    return Comments.parse([comment(fields)], manager, re.compile(rf"{manager}-\d+"))
 
 
 def test_a_record_keeps_infinite_metrics_and_undecodable_names():
@@ -30,19 +37,19 @@ def test_a_record_that_lacks_a_required_field_is_ignored(field):
 
 @pytest.mark.parametrize("time", [math.nan, math.inf, -math.inf, 10**400, "4"], ids=range(5))
 def test_a_managers_comment_needs_a_finite_time(time):
-    assert not Comments.parse([comment(MANAGER | {"last_preserved": time})]).has("a")
+    assert parse(MANAGER | {"last_preserved": time}).status is None
 
 
 def test_malformed_rules_leave_the_rest_of_the_comment_valid():
-    parsed = Comments.parse([comment(MANAGER | {"rules": RULES | {"best": "1"}})])
-    assert (parsed.rules("a"), parsed.status("a", "a-1")) == (None, (True, False))
+    status = parse(MANAGER | {"rules": RULES | {"best": "1"}}).status
+    assert (status.retention(), status.held) == (None, {"a-1"})
 
 
 def test_a_rewrite_keeps_the_comments_of_other_managers():
-    entry = Entry(Record("b-1", 5.0), stamp=5.0, held=True)
-    parsed = Comments.parse([comment(MANAGER)])
-    assert parsed.rewritten("b", re.compile(r"b-\d+"), [entry], 4.0, RULES | {"hours": 1}) == [
-        f"shardwright {entry.record.to_json()}",
+    entry = Entry(Record("b-1", 5.0), stamp=5.0, held=True, files="f")
+    catalog = Catalog([entry], last_preserved=4.0, rules=Retention(**RULES, hours=1))
+    assert parse(MANAGER, "b").rewritten("b", catalog) == [
         comment(MANAGER),
-        comment(MANAGER | {"name": "b", "held": ["b-1"]}),
+        f"shardwright {entry.record.to_json(files='f')}",
+        comment(MANAGER | {"name": "b", "held": ["b-1"], "log": None}),
     ]

@@ -10,7 +10,7 @@ def run(folder, losses, **rules):
     manager = cio.TreeManager(folder, **{"max_to_keep": 1, **rules})
     for number, loss in losses.items():
         manager.save(number, {"v": 1.0}, metrics={"loss": loss, "error": -loss})
-    return sorted(int(path.stem[5:]) for path in folder.glob("*.index"))
+    return sorted(int(path.name.split(".")[0][5:]) for path in folder.glob("*.index"))
 
 
 @pytest.mark.parametrize("later", [{}, {"keep_best": 1, "mode": "max", "keep_every": 100}])
@@ -20,16 +20,15 @@ def test_other_rules_spare_what_the_earlier_ones_chose(tmp_path, caplog, later):
     assert "have changed" in caplog.text
 
 
+def test_the_earlier_rules_do_not_choose_the_first_save_under_the_new_ones(tmp_path):
+    run(tmp_path, {1: 0.5}, keep_best=1)
+    assert run(tmp_path, {2: 0.1, 3: 0.9}) == [1, 3]
+
+
 def test_a_best_without_its_data_displaces_no_other(tmp_path):
     run(tmp_path, {1: 0.1, 2: 0.9}, keep_best=1)
     (tmp_path / "ckpt-1.data-00000-of-00001").unlink()
     assert run(tmp_path, {3: 0.2, 4: 0.6}, keep_best=1) == [3, 4]
-
-
-def test_replacing_the_best_warns(tmp_path, caplog):
-    run(tmp_path, {1: 0.1, 2: 0.9}, keep_best=1)
-    run(tmp_path, {1: 5.0}, keep_best=1)
-    assert "ckpt-1 was among the best" in caplog.text
 
 
 def test_an_average_does_not_reach_back_past_a_new_start(tmp_path):

@@ -129,8 +129,8 @@ def test_an_outage_as_the_rules_change_costs_no_best(tmp_path, moment, is_mirror
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize(("first", "again", "best"), [(0.9, 0.1, 1), (0.1, 0.9, 2)])
-def test_a_number_that_was_saved_again_has_its_new_score(tmp_path, first, again, best, restarts):
+@pytest.mark.parametrize(("first", "again", "best"), [(0.9, 0.1, 1), (0.1, 0.9, 1), (0.6, 0.55, 2)])
+def test_a_number_that_was_saved_again_has_its_better_score(tmp_path, first, again, best, restarts):
     manager = cio.TreeManager(tmp_path, 1, keep_best=1)
     manager.save(1, {"step": 1}, {"loss": first})
     with outage(tmp_path, "before the read"), pytest.raises(cio.CheckpointError):
@@ -150,7 +150,7 @@ def test_a_mirror_catches_up_with_an_earlier_number(tmp_path):
         manager.save(3, {"step": 99}, {"loss": 0})
         manager.sync()
     manager.sync()
-    assert (cio.load(mirror)["step"], on_disk(mirror)) == (99, [3])
+    assert (cio.load(mirror)["step"], on_disk(mirror)) == (99, [3, 4])
 
 
 def test_what_the_user_takes_off_the_list_after_an_outage_stays(tmp_path):

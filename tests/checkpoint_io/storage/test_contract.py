@@ -131,6 +131,7 @@ def test_a_deletion_can_be_called_off(store):
 def test_managers_see_each_other_and_fall_back(store):
     def manager():
         options = cio.CheckpointOptions(storage_options=store.options, enable_async=True)
+        options.durable = store.kind != "rclone_cache"
         return cio.CheckpointManager(
             cio.Checkpoint(v=tf.Variable(0)), store.folder, 2, options=options
         )
@@ -150,6 +151,22 @@ def test_managers_see_each_other_and_fall_back(store):
         f"{store.folder}/ckpt-2",
         2,
     )
+
+
+def test_retention_refuses_a_mount_that_uploads_later(request, tmp_path):
+    folder = open_store(request, "rclone_cache").folder
+    for manager in (cio.TreeManager(folder, 1), cio.TreeManager(tmp_path, 1, mirror=folder)):
+        with pytest.raises(cio.CheckpointError, match="rclone mount with a write cache"):
+            manager.save(1, {"a": 1})
+            manager.sync()
+    assert cio.TreeManager(folder, 1).steps == []
+
+
+def test_a_folder_of_orbax_is_refused(store):
+    storage = locate(store.folder, store.options).storage
+    storage.update(f"{store.folder}/500/_CHECKPOINT_METADATA", lambda: b"{}", True)
+    with pytest.raises(cio.CheckpointError, match="holds Orbax checkpoints"):
+        cio.TreeManager(store.folder, 1, storage_options=store.options)
 
 
 def test_the_keras_callback(moto_store):

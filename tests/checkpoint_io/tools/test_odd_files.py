@@ -20,8 +20,8 @@ from checkpoint_io.fit.training_state import SavedState
 from checkpoint_io.formats.keras_graph import TRAINING_STATE
 from checkpoint_io.manager import finding as paths
 from checkpoint_io.manager.finding import open_bundle
+from checkpoint_io.manager.reading import FolderReader
 from checkpoint_io.manager.records import Record
-from checkpoint_io.manager.survey import Survey
 from checkpoint_io.options import settings_of
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage.local.store import LocalStorage
@@ -199,9 +199,9 @@ def test_a_mutated_state_file(tmp_path):
         standing = {"name": "ckpt", "held": ["ckpt-1"], "preserved": [], "last_preserved": 4.0}
         record += b"\n# shardwright-manager " + mutate_json(standing, rng)
         (tmp_path / "checkpoint").write_bytes(rng.choice([sound, mutate(sound, rng)]) + record)
-        view = Survey(LocalStorage(), str(tmp_path), "ckpt").view
-        assert {"ckpt-1", "ckpt-2"} <= set(view.candidates)
-        assert all(Record.from_json(record.to_json()) for record in view.records)
+        catalog = FolderReader(LocalStorage(), str(tmp_path), "ckpt").read().catalog
+        assert {"ckpt-1", "ckpt-2"} <= {entry.record.name for entry in catalog.select("latest")}
+        assert all(Record.from_json(record.to_json()) for record in catalog.records)
         paths.find_checkpoint(tmp_path)
 
     assert_only_our_errors(attempt)
@@ -219,7 +219,7 @@ def test_a_mutated_state_file(tmp_path):
 )
 def test_an_odd_state_file_counts_as_damaged(line, cause, tmp_path):
     (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "ckpt-1"\n{line}\n')
-    assert cause in Survey(LocalStorage(), str(tmp_path), "ckpt").view.trouble
+    assert cause in FolderReader(LocalStorage(), str(tmp_path), "ckpt").read().catalog.trouble
 
 
 @pytest.mark.parametrize("field", [{"time": float("nan")}, {"maximize": "no"}, {"step": 1.5}])

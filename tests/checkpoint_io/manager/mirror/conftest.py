@@ -8,4 +8,4 @@ from tests.support.mirror import Places
 def places(tmp_path):
     yield Places(tmp_path)
     for each in list(replicator._process.replicators):  # None may go on trying in a later test.
-        each.wait(each.request(lambda: lambda: False))
+        each.wait(each.request(lambda _: False))

@@ -214,6 +214,16 @@ def test_a_fresh_run_leaves_another_runs_mirror_alone(places, asks, warnings_log
     assert places.files_in_mirror() == before
 
 
+def test_a_look_at_the_latest_checkpoint_is_no_restore(places):
+    save(places.manager(1), 1)
+    places.wipe()
+    manager = places.manager(1)
+    assert manager.latest_checkpoint
+    with pytest.raises(cio.CheckpointError, match="different runs"):
+        save(manager, 1, add=100)
+    assert places.in_mirror() == {1: 1}
+
+
 @pytest.mark.parametrize("by_stock", [(), ("local",), ("mirror",)])
 def test_another_run_is_not_resumed_because_its_steps_are_higher(places, by_stock):
     for where, steps in (("mirror", (10, 20)), ("local", (1, 2))):

@@ -62,7 +62,7 @@ def test_a_restart_retires_what_was_spared_for_a_copy(places):
         save(manager, 1, sync=False)
         assert reached()
         save(manager, 2, sync=False)
-        with mock.patch("checkpoint_io.manager.catalog.being_copied", []):
+        with mock.patch("checkpoint_io.manager.folder.being_copied", []):
             save(places.manager(1, mirror=None), 3)
             assert on_disk(places.local) == [3]
 

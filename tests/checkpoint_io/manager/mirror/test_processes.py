@@ -76,8 +76,22 @@ def test_a_save_at_exit_is_copied(places):
 
 def test_an_exit_does_not_wait_for_an_outage_to_end(places):
     places.mirror.write_text("in the way")
-    done = run("manager = manager_of(); manager.save(1, {'w': 1})", places.local, places.mirror)
+    done = run("manager_of().save(1, {'w': 1})", places.local, places.mirror, check=False)
+    assert done.returncode == 1
     assert f"Shardwright: The mirror {places.mirror} is not up to date" in done.stderr
+
+
+def test_a_failure_that_sync_has_raised_leaves_the_exit_status_alone(places):
+    places.mirror.write_text("in the way")
+    code = """
+        manager = manager_of()
+        manager.save(1, {"w": 1})
+        try:
+            manager.sync()
+        except cio.CheckpointError:
+            print("seen")
+    """
+    assert run(code, places.local, places.mirror).stdout == "seen\n"
 
 
 def test_a_child_that_is_forked_during_a_copy_saves_and_exits(places):

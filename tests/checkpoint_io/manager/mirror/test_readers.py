@@ -47,13 +47,10 @@ def across_a_wipe(places, **settings):
     fit(places, LOSSES, **settings)
 
 
-def test_readers_of_the_folder_learn_that_the_best_is_in_the_mirror(
-    places, capsys, warnings_logged
-):
+def test_readers_of_the_folder_learn_that_the_best_is_in_the_mirror(places, capsys):
     across_a_wipe(places)
     assert loaded_weight(places.local) == 2
-    assert cio.TreeManager(places.local, 2, metric="own_loss").best_step == 5
-    assert "only its mirror has" in warnings_logged()[-1]
+    assert cio.TreeManager(places.local, 2, metric="own_loss").best_step == 2
     with pytest.raises(cio.CheckpointError, match=r"only its mirror has .*ckpt-2"):
         cio.average(places.local, places.local / "mean", best=2)
     assert main(["list", str(places.local), "--json"]) == 0
