@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
+import numbers
 import os
-from typing import Literal
 
 from checkpoint_io import formats
 from checkpoint_io.api import frameworks
@@ -37,7 +37,7 @@ class LoadedPath(str):
 def load_weights(
     model: Layer,
     path: PathLike,
-    which: Literal["latest", "best"] = "latest",
+    which: Which = "latest",
     *,
     options: AnyOptions = None,
     rules: RestoreRules | None = None,
@@ -50,7 +50,8 @@ def load_weights(
         model: A Keras 3 or tf_keras model.
         path: The folder of a `ShardedCheckpoint`, the prefix of a `Checkpoint(model=...)`, or
             Keras's own `.weights.h5`, `.weights.json` or `.keras`.
-        which: In a folder, the "latest" intact checkpoint or the "best" by the monitored metric.
+        which: In a folder, the "latest" intact checkpoint, the "best" by the monitored metric,
+            or a step.
         options: `CheckpointOptions`.
         rules: `RestoreRules`, here or in `options`. Every other weight must match.
 
@@ -61,8 +62,8 @@ def load_weights(
         MismatchError: If the weights do not fit the model. Nothing has changed then.
         CheckpointError: If there is no such checkpoint, or it cannot be read.
     """
-    if which not in ("latest", "best"):
-        raise ValueError(f'which must be "latest" or "best", but is {which!r}.')
+    if which not in ("latest", "best") and not isinstance(which, numbers.Integral):
+        raise ValueError(f'which must be "latest", "best" or a step, but is {which!r}.')
     if not is_built(model):
         raise ValueError(f"Build {model.name} first: call it on a batch, or give it an Input.")
     own, text = copy_options(options), os.fsdecode(path)
@@ -75,9 +76,10 @@ def load_weights(
         is_file = is_keras_file or os.path.isfile(text)
         if not is_file and not locate(entries.index_path(text), own.storage_options).exists():
             return _load_from_run(model, text, which, own)
-        if which == "best":
+        if which != "latest":
             raise CheckpointError(
-                f'{text} is one checkpoint, and "best" needs the folder of a run.', Fault.BAD_PATH
+                f"{text} is one checkpoint, and {which!r} needs the folder of a run.",
+                Fault.BAD_PATH,
             )
         if is_keras_file:
             return _load_keras_file(model, text, own)

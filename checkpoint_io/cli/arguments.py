@@ -69,6 +69,26 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_choice(parser: argparse.ArgumentParser, path: str) -> None:
+    """Adds --best and --step, which replace the argument `path` with one checkpoint of its run."""
+    run = parser.get_default("run")
+
+    def run_on_choice(args: argparse.Namespace) -> bool:
+        if args.which is not None:
+            from checkpoint_io.manager.finding import find_checkpoint
+
+            chosen = find_checkpoint(getattr(args, path), args.storage_options, args.which)
+            setattr(args, path, chosen.path)
+        return bool(run(args))
+
+    parser.set_defaults(run=run_on_choice)
+    one = parser.add_argument_group("in a run's folder").add_mutually_exclusive_group()
+    one.add_argument(
+        "--best", dest="which", action="store_const", const="best", help="its best checkpoint"
+    )
+    one.add_argument("--step", dest="which", type=int, metavar="N", help="that of this step")
+
+
 def _add_policy(parser: argparse.ArgumentParser, required: bool = False) -> None:
     group = parser.add_argument_group("policy")
     one = group.add_mutually_exclusive_group(required=required)
@@ -167,6 +187,10 @@ def build_parser() -> argparse.ArgumentParser:
         "SRC",
         "DST",
     )
+    for sub in (inspect, plan, verify):
+        _add_choice(sub, "path")
+    for sub in (reshard, convert):
+        _add_choice(sub, "src")
     for sub in (plan, reshard, convert):
         _add_policy(sub, required=sub is plan)
         _add_rules(sub)

@@ -62,6 +62,14 @@ def test_list_says_why_each_is_kept(tmp_path, command):
     assert "no numbered checkpoints" in command("list", tmp_path / "typo", code=2)
 
 
+def test_a_command_takes_the_best_or_a_step(tmp_path, command):
+    train(tmp_path, (5, 1, 4))
+    assert command("inspect", tmp_path, "--best", "--json")["prefix"].endswith("ckpt-2")
+    command("reshard", tmp_path, tmp_path / "first", "--step=1")
+    assert cio.load(tmp_path / "first")["count" + VALUE] == 1
+    assert "no checkpoint of step 9" in command("verify", tmp_path, "--step=9", code=2)
+
+
 def test_a_stock_managers_folder_with_no_tensorflow(tmp_path, command):
     checkpoint = tf.train.Checkpoint(**objects())
     manager = tf.train.CheckpointManager(checkpoint, tmp_path, 3, checkpoint_name="model")

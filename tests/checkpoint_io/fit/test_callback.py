@@ -143,7 +143,7 @@ def test_weights_alone_for_inference(library, tmp_path):
     )
     for step in steps_in(tmp_path):
         os.remove(data_files(str(tmp_path / f"ckpt-{step}"))[0])
-    for which, epoch in (("best", 1), ("latest", 2)):
+    for which, epoch in (("best", 1), (5, 0), ("latest", 2)):
         model = built(library)
         if which == "latest":
             model.compile("adam", "mse")
