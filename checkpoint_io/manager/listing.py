@@ -27,7 +27,7 @@ class Run:
         ranking: The metric and the direction that the run has recorded.
     """
 
-    def __init__(self, folder: Location, name: str, files: Sequence[str]) -> None:
+    def __init__(self, folder: Location, name: str, files: set[str]) -> None:
         self._folder, self._reader = folder, FolderReader(folder.storage, folder.path, name)
         self.local = self._reader.read().catalog
         self.catalog = mirror_only.whole_run(self._reader, self.local)
@@ -83,7 +83,7 @@ def read_runs(folder: Location) -> list[Run]:
         folder = Location(folder.storage, os.path.dirname(folder.path))
     catalog = FolderReader(folder.storage, folder.path, None).read().catalog.or_others()
     with explained("list", folder.path):
-        files = folder.storage.names(folder.path)
+        files = set(folder.storage.names(folder.path))
     found = sorted(name.removesuffix(".index") for name in files if name.endswith(".index"))
     listed = [entry.record.name for entry in catalog.select("latest")]
     names = dict.fromkeys(

@@ -10,7 +10,7 @@ from checkpoint_io.errors import CheckpointError, Fault
 from checkpoint_io.manager.ancestry import Ancestry, are_unrelated
 from checkpoint_io.manager.catalog import Catalog, Entry, is_inside
 from checkpoint_io.manager.folder import Folder
-from checkpoint_io.manager.mirror import mirror_only
+from checkpoint_io.manager.mirror import difference, mirror_only
 from checkpoint_io.manager.mirror.copying import Copier, Goal
 from checkpoint_io.manager.mirror.replicator import Replicator
 from checkpoint_io.manager.records import Key
@@ -180,7 +180,12 @@ class Mirror(NoMirror):
 
     def resume(self, rules: Retention) -> None:
         self._copier.write_mirror_only(rules)
-        self.request_update(rules)
+        if difference.missing(self._local.catalog, self._folder.catalog, self._in_force(rules)):
+            self.request_update(rules)
+
+    def _in_force(self, rules: Retention) -> Retention:
+        """The rules for a copy. Until we save, those of the folder's last save stand."""
+        return self._rules or replace(self._local.catalog.rules or rules, hours=rules.hours)
 
     def request_update(self, rules: Retention, has_saved: bool = False) -> int:
         if has_saved:
@@ -193,9 +198,8 @@ class Mirror(NoMirror):
             head = self._local.catalog.head
             self._rules, self._last_saved = rules, head.record.key if head else None
             self.is_unknown = False
-        # Until we save, the rules of the folder's last save stand.
-        applied = self._rules or replace(self._local.catalog.rules or rules, hours=rules.hours)
-        return self._replicator.request(functools.partial(self._copier.step, Goal(applied)))
+        goal = Goal(self._in_force(rules))
+        return self._replicator.request(functools.partial(self._copier.step, goal))
 
     def sync(self, rules: Retention) -> None:
         self._replicator.wait(self.request_update(rules))
