@@ -37,7 +37,6 @@ class KerasReader(raw.RawReader):
     Attributes:
         layers: The name of the object at each path, or "" where the file does not say.
         keras2_layers: For Keras 2's own format, each layer's name and the keys of its weights.
-        assets: A function that reads each file of a layer, by the layer's path and the file's name.
     """
 
     format_name = "Keras"

@@ -98,6 +98,7 @@ class Reader(abc.ABC):
         has_checksums: Whether a read finds values that were damaged.
         stock_readable: Whether TensorFlow's own ops can read `prefix`.
         optimizer_keys: The keys of optimizer state, or None if the checkpoint does not say.
+        assets: A function that reads each file that lies beside the tensors, by its path.
         metadata: What the writer said of the file as a whole, as JSON.
         policy: The description of the policy that wrote the files, if it is recorded.
         record: A manager's record of the save, as JSON, if there is one.
@@ -107,6 +108,7 @@ class Reader(abc.ABC):
     has_checksums = False
     stock_readable = False
     optimizer_keys: Set[str] | None = None
+    assets: Mapping[str, Callable[[], bytes]] = {}
     metadata = policy = record = ""
     tensors: Mapping[str, StoredTensor]
     _remedy = "Restore an older checkpoint."

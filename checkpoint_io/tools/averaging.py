@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.formats import graph_edits
-from checkpoint_io.formats.keras_graph import TRAINING_STATE
+from checkpoint_io.formats.keras_graph import BOUNDARIES, KERAS_STATE, TRAINING_STATE, VOCABULARY
 from checkpoint_io.manager.catalog import Last
 from checkpoint_io.manager.finding import expand, open_path, runs_in
 from checkpoint_io.manager.records import Record
@@ -24,7 +24,7 @@ from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
 from checkpoint_io.runtime.settings import DEFAULT_BUDGET, Progress, Settings
 from checkpoint_io.storage import PathLike, locate
-from checkpoint_io.tools import counterparts
+from checkpoint_io.tools import counterparts, values
 from checkpoint_io.tools.copying import (
     StoredState,
     check_destination,
@@ -77,7 +77,8 @@ def average(
         stay in the order given.
 
     Raises:
-        MismatchError: If the checkpoints differ in their floating-point tensors.
+        MismatchError: If the checkpoints differ in which floating-point tensors they have, or in
+            their vocabularies or quantized weights.
         CheckpointError: If a checkpoint cannot be read, the run has too few, or the destination
             exists or cannot be written.
     """
@@ -194,6 +195,7 @@ def _terms(
 ) -> dict[str, Match]:
     """The counterpart in `a` of each tensor of `b` that is averaged. All such must have one."""
     pairs = counterparts.find(a, b, allows_new_names=False)
+    _require_same_basis(a, b, {key: other for key, other in pairs.items() if key in in_a})
     terms = {
         other: in_a[key]
         for key, other in pairs.items()
@@ -209,6 +211,25 @@ def _terms(
             "--drop-optimizer (drop_optimizer=True)."
         )
     return terms
+
+
+def _require_same_basis(a: Reader, b: Reader, pairs: Mapping[str, str]) -> None:
+    """Refuses unequal vocabularies, bins and quantized weights, which give floats their meaning."""
+    names = []
+    for key, other in pairs.items():
+        tensor = a.tensors[key]
+        is_adapted = KERAS_STATE in key and key.endswith((VOCABULARY, BOUNDARIES))
+        is_quantized = tensor.dtype.name in ("int8", "uint8", "qint8") and len(tensor.shape) > 1
+        if (is_adapted or is_quantized) and not values.are_equal(a, tensor, b, b.tensors[other]):
+            names.append(name_of(tensor))
+    first, second = (sorted(read() for read in reader.assets.values()) for reader in (a, b))
+    if first and second and first != second:
+        names += a.assets
+    if names:
+        raise MismatchError(
+            f"{a.prefix} and {b.prefix} cannot be averaged: they differ in {listing(names)}. "
+            "Vocabularies, bins and quantized weights must be equal."
+        )
 
 
 class _Mean(Source):

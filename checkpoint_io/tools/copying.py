@@ -162,6 +162,8 @@ def select(
                 Fault.BAD_PATH,
             )
         dropped |= reader.optimizer_keys
+    if reader.assets:
+        log.warning("Leaving out the assets %s of %s.", listing(list(reader.assets)), reader.prefix)
     if rules is not None:
         tensors = reader.tensors.values()
         warn_of_unused_renames(rules, [name_of(t) if names else t.key for t in tensors])

@@ -185,6 +185,13 @@ def compare(a: Reader, b: Reader, atol: float, rtol: float) -> Iterator[Differen
     meter.finish()
 
 
+def are_equal(a: Reader, first: StoredTensor, b: Reader, second: StoredTensor) -> bool:
+    """Whether two tensors have the same dtype, shape and values."""
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and all(
+        np.array_equal(*both) for _, both in _stream([(a, first), (b, second)], None)
+    )
+
+
 def _unequal(
     left: NDArray[Any], right: NDArray[Any], atol: float, rtol: float
 ) -> tuple[NDArray[Any], float]:

@@ -108,6 +108,47 @@ def test_keras_files_with_layers_in_another_order_are_averaged_by_layer(run):
     assert "cannot be averaged" in run("average", "first.keras", "third.keras", "other", code=2)
 
 
+def embedding_of(words):
+    lookup = keras.layers.StringLookup(name="lookup")
+    lookup.adapt(words)
+    layers = [keras.Input((1,), dtype="string"), lookup, keras.layers.Embedding(4, 2, name="rows")]
+    return keras.Sequential(layers)
+
+
+def save_as(ending, model, name):
+    if ending:
+        model.save(name + ending)
+    else:
+        cio.Checkpoint(model=model).write(name)
+    return name + ending
+
+
+@pytest.mark.parametrize("ending", ["", ".keras"])
+def test_only_models_with_one_vocabulary_are_averaged(run, ending):
+    a, b, c = (
+        save_as(ending, embedding_of(list(words)), name)
+        for name, words in {"a": "xyz", "b": "xyz", "c": "uvw"}.items()
+    )
+    assert len(cio.average([a, b], "mean")) == 2
+    with pytest.raises(cio.MismatchError, match="vocabulary"):
+        cio.average([a, c], "other")
+
+
+@pytest.mark.parametrize("ending", ["", ".keras"])
+def test_different_quantized_weights_are_not_averaged(run, ending):
+    models = {"a": stack("head"), "b": stack("head")}
+    for model in models.values():
+        model.quantize("int8")
+    with pytest.raises(cio.MismatchError, match="quantized"):
+        cio.average([save_as(ending, model, name) for name, model in models.items()], "mean")
+
+
+def test_a_conversion_names_the_assets_that_it_leaves_out(run, caplog):
+    embedding_of(["x", "y"]).save("m.keras")
+    cio.reshard("m.keras", "out/ckpt")
+    assert "vocabulary.txt" in caplog.text
+
+
 def test_variables_are_made_from_safetensors(run):
     safetensors.numpy.save_file({"w": np.arange(4.0)}, "m.safetensors")
     assert cio.load_variables("m.safetensors")["w"].numpy().tolist() == [0, 1, 2, 3]
