@@ -216,7 +216,7 @@ def _add_own_state(node: Node, scope: str) -> None:
         layer.save_own_variables(store)
     is_plain = bool(store) and _loads_plainly(layer, store)
     # tf_keras stores arrays, under the numbers of their weights.
-    own = layers.own_weights(layer) if layers.is_any_keras_layer(layer) else []
+    own = layers.own_weights(layer) if store and layers.is_any_keras_layer(layer) else []
     words = {str(n): posixpath.basename(layers.path_of(weight)) for n, weight in enumerate(own)}
     for entry, value in store.items():
         word = words[entry] if words.keys() == store.keys() else entry
