@@ -6,7 +6,7 @@ A place says where a layer holds a variable or an inner layer: "weight_0", "laye
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -69,6 +69,19 @@ def annotate(graph: GraphProto, annotations: Mapping[int, Annotation]) -> None:
     for node_id, annotation in annotations.items():
         text = json.dumps(msgspec.to_builtins(annotation), separators=(",", ":"))
         graph.nodes[node_id].MergeFromString(protos.Node(note=text.encode()).SerializeToString())
+
+
+def rename_layers(graph: GraphProto, rename: Callable[[str], str]) -> None:
+    """Changes the recorded names of layers and weights, in a graph of our own message class."""
+    annotations = annotations_in(graph)
+    for annotation in (each for each in annotations.values() if each.name):
+        annotation.name = rename(annotation.name)
+        for entry, text in annotation.paths.items():
+            if not entry.startswith((ROUTE, KIND, NODE)):
+                annotation.paths[entry] = "\n".join(map(rename, text.splitlines()))
+    annotate(graph, annotations)
+    for attribute in (each for node in graph.nodes for each in node.attributes if each.full_name):
+        attribute.full_name = rename(attribute.full_name)
 
 
 def keys_by_node(proto: GraphProto, keys: Iterable[str]) -> dict[int, dict[str, str]]:

@@ -326,7 +326,7 @@ class Loader(abc.ABC):
 
     def _refuse_undeferred(self, saved: Node, live: Node, paired: set[Node]) -> None:
         """Refuses an unbuilt layer, if it has saved weights that building it would not restore."""
-        if self.can_defer and waits_for_input(live.ref):
+        if self.can_defer and saved.has_path and live.has_path and waits_for_input(live.ref):
             return
 
         def enters(node: Node) -> bool:

@@ -111,6 +111,8 @@ class _Search:
         is_list = saved.is_list and live.is_list and any(m.role is Role.LAYER for m in live.members)
         if is_layer or is_list:
             self._pair_nested(saved, live)
+        if saved.is_list and live.is_list:
+            self._pair_named_weights(saved, live)
         self._pair_attributes(saved, live, is_in_layer or is_layer, is_list)
         if Role.OPTIMIZER in (saved.role, live.role):
             self._optimizers.append((saved, live))
@@ -168,13 +170,25 @@ class _Search:
         old, new = self._names.given(saved.name), self._names.given(live.name)
         if not old or not new or old == new or self._need(saved) is Role.OPTIONAL:
             return False
+        if self._rules and self._rules._rename(new) == old == self._rules._rename(old):
+            return False  # The rule was for an attribute, and the layer has kept its name.
         is_nested = saved.name in self._words(live) or live.name in self._words(saved)
         return not is_nested and is_selected(saved, self._rules)
 
     def _is_excused(self, live: Node) -> bool:
         return self._rules is not None and not is_selected(live, self._rules)
 
+    def _is_excluded_newcomer(self, saved: Node, live: Node) -> bool:
+        """Whether a rule excludes a layer by a given name that the saved layer does not have."""
+        if self._rules is None or self._rules.include is not None or live.role is not Role.LAYER:
+            return False
+        is_new = saved.name != live.name and bool(self._given(live))
+        return is_new and self._is_excused(live) and is_selected(saved, self._rules)
+
     def _add_unless_renamed(self, saved: Node, live: Node) -> None:
+        if self._is_excluded_newcomer(saved, live):
+            self._decided.update((saved, live))
+            return
         if not self._is_renamed(saved, live):
             self._add(saved, live)
             return
@@ -371,6 +385,23 @@ class _Search:
                 self._refuse([live], _REORDERED)
         for first, second in pairs.items():
             self._add(first, second)
+
+    def _pair_named_weights(self, saved: Node, live: Node) -> None:
+        """Pairs a list's weights by their given names alone, if those tell them apart."""
+        old, new = (
+            {
+                node: node.name.rpartition("/")[2]
+                for node in self._free(_listed(side, is_list=True))
+                if node.role is Role.WEIGHT and self._has_given_name(node)
+            }
+            for side in (saved, live)
+        )
+        are_distinct = all(len(set(side.values())) == len(side) for side in (old, new))
+        if are_distinct and not name_pairs.are_renumbered([*old.values()], [*new.values()]):
+            pairs = name_pairs.pair_equal(old, new)
+            for first, second in pairs.items():
+                self._add(first, second)
+            self._decided.update((*old, *new) if pairs else ())
 
     def _has_given_name(self, weight: Node) -> bool:
         """Whether a layer made a weight, under a name that the user chose."""

@@ -6,13 +6,13 @@ import abc
 import collections
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from checkpoint_io import formats
 from checkpoint_io.bundle import entries
 from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
-from checkpoint_io.formats import graph_edits
+from checkpoint_io.formats import graph_edits, keras_graph
 from checkpoint_io.formats.exporting import refuse_existing
 from checkpoint_io.manager.records import Record
 from checkpoint_io.options import CheckpointOptions
@@ -125,6 +125,8 @@ class Copy(StoredState):
             stored = Match.as_stored(reader.tensors[OBJECT_GRAPH_KEY])
             return [*sources, StoredSource(reader, stored)]
         graph_edits.follow_keys(graph, {m.stored.key: m.key for m in matches}, reader.tensors)
+        if self.rules is not None and isinstance(self.rules.rename, Mapping):
+            keras_graph.rename_layers(graph, self.rules._rename)
         return [*sources, array_source(OBJECT_GRAPH_KEY, graph.SerializeToString(), snapshot=False)]
 
 
@@ -166,7 +168,9 @@ def select(
         log.warning("Leaving out the assets %s of %s.", listing(list(reader.assets)), reader.prefix)
     if rules is not None:
         tensors = reader.tensors.values()
-        warn_of_unused_renames(rules, [name_of(t) if names else t.key for t in tensors])
+        keys = [] if names else list(reader.tensors)
+        has_names = names or OBJECT_GRAPH_KEY in reader.tensors
+        warn_of_unused_renames(rules, [*keys, *(name_of(t) for t in tensors if has_names)])
     return [m for m in Matcher(reader, rules).match_all() if m.stored.key not in dropped]
 
 

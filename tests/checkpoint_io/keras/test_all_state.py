@@ -374,6 +374,64 @@ def test_a_policy_sees_the_same_names_under_the_stock_saver(prefix, kind):
     assert policies[0].slots == policies[1].slots and len(policies[0].slots) == 3
 
 
+class Languages(keras.Model):
+    def __init__(self, names):
+        super().__init__()
+        self.rows = [self.add_weight((), "zeros", name=name) for name in names]
+
+
+@pytest.mark.parametrize("names", ["de en fr", "de fr", "es en de fr", "en de es"])
+def test_named_weights_in_a_list_get_their_own_values(prefix, names):
+    saved, new = {"en": 1, "de": 2, "fr": 3}, Languages(names.split())
+    fill((old := Languages(saved)).rows)
+    cio.Checkpoint(model=new).read(cio.Checkpoint(model=old).write(prefix)).expect_partial()
+    assert numbers(new.rows) == [saved.get(name, 0) for name in names.split()]
+
+
+def test_unbuilt_models_in_a_list_are_refused(prefix):
+    class Blocks(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [keras.Sequential([keras.layers.Dense(4)]) for _ in range(2)]
+
+        def call(self, x):
+            return self.blocks[1](self.blocks[0](x))
+
+    (old := Blocks())(X)
+    with pytest.raises(cio.MismatchError, match="not built"):
+        cio.Checkpoint(model=Blocks()).read(cio.Checkpoint(model=old).write(prefix))
+
+
+def dense_chain(*names):
+    return chain(keras, *(keras.layers.Dense(4, name=name) for name in names))
+
+
+@pytest.mark.parametrize("rename", [{"a": "z"}, {"a": "b", "b": "a"}])
+def test_a_reshard_renames_layers(prefix, rename):
+    fill((old := dense_chain("a", "b")).weights)
+    cio.reshard(cio.Checkpoint(model=old).write(prefix), f"{prefix}-2", rules=Rules(rename=rename))
+    cio.load_weights(new := dense_chain(*(rename.get(name, name) for name in "ab")), f"{prefix}-2")
+    assert numbers(new.weights) == numbers(old.weights)
+
+
+def test_an_excluded_new_head_does_not_take_an_unnamed_layers_values(prefix):
+    old, new = dense_chain(None, None), dense_chain(None, "head")
+    fill(old.weights)
+    head, options = numbers(new.weights[2:]), cio.CheckpointOptions(rules=Rules(exclude="head"))
+    cio.Checkpoint(model=new).read(cio.Checkpoint(model=old).write(prefix), options)
+    assert numbers(new.weights) == numbers(old.weights[:2]) + head
+
+
+def test_a_layer_may_keep_its_name_when_its_attribute_is_renamed(prefix):
+    old, new = keras.Model(), keras.Model()
+    old.encoder, new.body = dense_chain("a"), dense_chain("a")
+    old.encoder.name = new.body.name = "encoder"
+    fill(old.weights)
+    rules = Rules(rename={"encoder": "body"})
+    cio.load_weights(new, cio.Checkpoint(model=old).write(prefix), rules=rules)
+    assert numbers(new.weights) == numbers(old.weights)
+
+
 def test_a_kerashub_backbone_loads_from_its_task(prefix):
     try:
         import keras_hub
