@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from checkpoint_io.manager.catalog import Catalog
+from checkpoint_io.manager.catalog import Catalog, Entry
 from checkpoint_io.manager.records import Key, Record, new_run_id
 from checkpoint_io.manager.retention import is_ahead
 
@@ -29,14 +29,14 @@ class Ancestry:
         self._known: list[Record] = []  # Outlasts a folder that is emptied during the run.
         self._run = ""  # Of the next save, if a restore or a fresh start has decided that.
 
-    def resume(self, catalog: Catalog, places: int) -> None:
-        """Continues the run in `catalog`, which covers this many `places`.
+    def resume(self, catalog: Catalog, places: int, restored: Entry | None) -> None:
+        """Continues the run of a `restored` save in `catalog`, which covers this many `places`.
 
         So of two branches from one checkpoint, that which has seen more of the run is the later.
         """
         self.continues = True
         self._known = [replace(r, resumes=r.resumes + places) for r in _lineage(catalog)]
-        self._run = catalog.head.record.run_id if catalog.head else ""
+        self._run = restored.record.run_id if restored and catalog.head else ""
 
     def start_afresh(self, local: Catalog, mirrored: Catalog) -> None:
         """Takes over the runs of both places. Their saves stop counting as best or ahead."""

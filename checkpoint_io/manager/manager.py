@@ -26,7 +26,7 @@ from checkpoint_io.manager.foreign import refuse_foreign
 from checkpoint_io.manager.mirror import throttle
 from checkpoint_io.manager.mirror.mirror import open_mirror
 from checkpoint_io.manager.records import Record
-from checkpoint_io.manager.retention import Retention, unknown_direction
+from checkpoint_io.manager.retention import Retention, is_ahead, unknown_direction
 from checkpoint_io.options import CheckpointOptions, settings_of
 from checkpoint_io.runtime import background
 from checkpoint_io.runtime.tasks import shielded
@@ -168,7 +168,7 @@ class Manager:
             return
         latest = self.latest
         if latest and prefix in (latest.prefix, self.prefix_of(latest)):
-            self._ancestry.resume(self._own(self.catalog), self._mirror.places)
+            self._ancestry.resume(self._own(self.catalog), self._mirror.places, latest)
 
     def save(
         self,
@@ -289,6 +289,8 @@ class Manager:
             if (failure := _try_restore(teams(), load, path)) is None:
                 if failures:
                     log.warning("RESUMING FROM %s INSTEAD.", path)
+                if which == "latest":
+                    _warn_of_later_run(catalog, found.record)
                 self._resume(found)
                 return path
             log.warning("SKIPPING THE DAMAGED CHECKPOINT %s: %s", path, failure.problem)
@@ -321,7 +323,7 @@ class Manager:
 
     def _resume(self, restored: Entry | None) -> None:
         """Continues the run after a restore, and copies what a kill has left uncopied."""
-        self._ancestry.resume(self._own(self.catalog), self._mirror.places)
+        self._ancestry.resume(self._own(self.catalog), self._mirror.places, restored)
         if not self.is_leader:
             return
         if restored and restored.health is Health.DAMAGED:
@@ -405,6 +407,18 @@ class _Failure:
 
     problem: str
     is_read_failure: bool  # The storage gave an error, so the files may well be whole.
+
+
+def _warn_of_later_run(catalog: Catalog, restored: Record) -> None:
+    """Warns if a run that started without a restore has taken over from one that was further on."""
+    others = [r for r in catalog.intact.records if r.run != restored.run]
+    if later := [r for r in others if r.since >= restored.since and is_ahead(r, restored)]:
+        log.warning(
+            "Resuming from %s, which was saved last, although an earlier run reached %s. That is "
+            "kept only until this run passes it.",
+            restored.name,
+            later[-1].name,
+        )
 
 
 def _try_restore(team: Team, load: Callable[[str], object], path: str) -> _Failure | None:

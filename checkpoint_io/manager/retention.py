@@ -45,9 +45,12 @@ class Retention:
         latest, present = saves[-self.latest :] if self.latest else saves, saves[-1]
         has_diverged = not any(record.finite for record in latest)
         current = [record for record in saves if record.since >= present.since]
+        ranked = self.ranked(current)
+        # Another run's better score, as from a smoke test, does not cost this run its best.
+        own = [record for record in ranked if record.run == present.run]
         kept = {
             "recent": latest,
-            "best": self.ranked(current)[: self.best],
+            "best": ranked[: self.best] + own[: self.best],
             "keep_every": [
                 r for r in saves if self.every and r.step is not None and r.step % self.every == 0
             ],
@@ -56,8 +59,8 @@ class Retention:
         }
         found: dict[Key, list[str]] = {}
         for rule, records in kept.items():
-            for record in records:
-                found.setdefault(record.key, []).append(rule)
+            for key in dict.fromkeys(record.key for record in records):
+                found.setdefault(key, []).append(rule)
         return found
 
     def abandons(self, earlier: Retention, saves: Sequence[Record], since: int) -> set[Key]:

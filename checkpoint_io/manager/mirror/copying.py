@@ -156,7 +156,10 @@ class Copier:
         if not (copy and is_there and copy.is_intact):
             kept = None if is_there else difference.other_runs_holder(edit, there)
             if kept and not self._ancestry.continues:
-                raise _name_taken(record.name)
+                if kept is there.head:
+                    raise _name_taken(record.name)
+                record, kept = dataclasses.replace(record, name=there.aside_name(record)), None
+                edit = dataclasses.replace(edit, record=record)
             mirror.prepare(record, reading, kept or there.would_lose(record, goal.rules), True)
             try:
                 # A damaged copy may share its files with any base.
@@ -260,7 +263,7 @@ def _base_for(record: Record, there: Catalog) -> Entry | None:
 
 def _name_taken(name: str) -> FinalError:
     return FinalError(
-        f"Its {name} is from another run, and is not replaced. Number the checkpoints by step, or "
+        f"Its {name} is from another run, and is not replaced. Restore before the first save, or "
         "give this run a mirror of its own.",
         Fault.BAD_PATH,
     )

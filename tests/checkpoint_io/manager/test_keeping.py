@@ -43,6 +43,30 @@ def test_the_mode_follows_the_metrics_name(tmp_path, metric, best):
     assert (manager.best_step, manager.steps) == (best, [best, 3])
 
 
+def test_a_smoke_tests_score_does_not_cost_the_run_its_best(tmp_path, caplog):
+    trained = manager_of(tmp_path, keep_best=1)
+    save(trained, 10, loss=0.5)
+    save(trained, 20, loss=0.9)
+    save(manager_of(tmp_path, keep_best=1), 1, loss=0.1)
+    assert value(manager_of(tmp_path)) == 1 and "earlier run reached ckpt-20" in caplog.text
+    resumed = manager_of(tmp_path, keep_best=1)
+    assert value(resumed, 20) == 20
+    save(resumed, 30, loss=0.8)
+    assert resumed.steps == [10, 1, 30]
+
+
+def test_a_run_after_a_smoke_test_gets_its_best_into_the_mirror(tmp_path):
+    local, settings = tmp_path / "local", {"mirror": tmp_path / "mirror", "keep_best": 1}
+    save(manager_of(local, 3, **settings), 1, 2, 3, loss=5, value=0)
+    real = manager_of(local, 3, **settings)
+    for step in range(1, 6):
+        save(real, step, loss=0.1 if step == 2 else 1)
+    shutil.rmtree(local)
+    wiped = manager_of(local, 3, **settings)
+    assert (value(wiped), wiped.best_step, value(wiped, 2)) == (5, 2, 2)
+    assert cio.load(tmp_path / "mirror" / "ckpt-2")["w"][0] == 0
+
+
 def test_an_unknown_direction_is_refused_only_where_it_is_needed(tmp_path):
     with pytest.raises(ValueError, match="which way 'bleu' improves"):
         manager_of(tmp_path, keep_best=1, metric="bleu")

@@ -276,8 +276,6 @@ def test_a_run_restored_by_hand_goes_on_and_keeps_what_was_there(places):
     manager.checkpoint.restore(tf.train.latest_checkpoint(places.mirror))
     save(manager, 4, 5, 6)
     assert [*places.in_mirror()] == [2, 3, 5, 6]
-    with pytest.raises(cio.CheckpointError, match="ckpt-3 is from another run"):
-        save(manager, 3, add=100)
     places.wipe()
     flip(data_files(f"{places.mirror}/ckpt-6")[0])
     assert value(places.resumed(2)) == 5
