@@ -188,7 +188,7 @@ def compare(a: Reader, b: Reader, atol: float, rtol: float) -> Iterator[Differen
 def are_equal(a: Reader, first: StoredTensor, b: Reader, second: StoredTensor) -> bool:
     """Whether two tensors have the same dtype, shape and values."""
     return (first.dtype, first.shape) == (second.dtype, second.shape) and all(
-        np.array_equal(*both) for _, both in _stream([(a, first), (b, second)], None)
+        np.array_equal(x, y) for _, (x, y) in _stream([(a, first), (b, second)], None)
     )
 
 

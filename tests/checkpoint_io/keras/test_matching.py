@@ -314,7 +314,7 @@ def test_load_weights_says_what_a_path_is(tmp_path):
     for path in (f"{prefix}.index", tmp_path / "checkpoint"):
         assert cio.load_weights(new, path) == prefix
     assert values(new.layers) == values(old.layers)
-    with pytest.raises(cio.CheckpointError, match='is one checkpoint, and "best" needs'):
+    with pytest.raises(cio.CheckpointError, match="is one checkpoint, and 'best' needs"):
         cio.load_weights(new, prefix, "best")
     (tmp_path / "model.safetensors").write_bytes(bytes(64))
     with pytest.raises(cio.CheckpointError, match="shardwright convert"):
