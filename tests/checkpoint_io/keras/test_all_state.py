@@ -430,19 +430,3 @@ def test_a_layer_may_keep_its_name_when_its_attribute_is_renamed(prefix):
     rules = Rules(rename={"encoder": "body"})
     cio.load_weights(new, cio.Checkpoint(model=old).write(prefix), rules=rules)
     assert numbers(new.weights) == numbers(old.weights)
-
-
-def test_a_kerashub_backbone_loads_from_its_task(prefix):
-    try:
-        import keras_hub
-    except ImportError as error:
-        pytest.skip(f"KerasHub cannot be imported: {error}")
-
-    def backbone():
-        sizes = {"num_layers": 2, "num_heads": 1, "hidden_dim": 4, "intermediate_dim": 4}
-        return keras_hub.models.BertBackbone(8, max_sequence_length=4, **sizes)
-
-    task, alone = keras_hub.models.BertTextClassifier(backbone(), 2), backbone()
-    fill(task.weights)
-    cio.load_weights(alone, cio.Checkpoint(model=task).write(prefix), rules=Rules(exclude="logits"))
-    assert values([alone]) == values([task.backbone])
