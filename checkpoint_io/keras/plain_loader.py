@@ -37,9 +37,8 @@ class KerasLoader(Loader):
         super().__init__(matcher, options)
         self.objects = {}
         self._variable_target = variable_target
-        self._bound: set[int] = (
-            set()
-        )  # The ids of variables. One with several nodes takes the first.
+        # The ids of variables. One with several nodes takes the first.
+        self._bound: set[int] = set()
 
     def pair_objects(self, checkpoint: AnyCheckpoint, find_model: ModelFinder | None) -> LoadStatus:
         walk.require_all_reachable(checkpoint)

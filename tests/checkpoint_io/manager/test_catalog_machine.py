@@ -111,7 +111,8 @@ class Writer:
         )
         self.saving, self.copying, self.number = iter(()), iter(()), None
         if restores and not are_unrelated(self.local.catalog, self.mirror.catalog):
-            self.ancestry.resume(self.local.catalog.merge(self.mirror.catalog), 2)
+            merged = self.local.catalog.merge(self.mirror.catalog)
+            self.ancestry.resume(merged, 2, merged.head)
 
     def save(self, number, loss):
         self.number, reading = number, self.local.open_for_save(self.rules, True)
