@@ -184,7 +184,7 @@ class Loader(abc.ABC):
             )
             state = self._saved.optimizer_state
             pairs = [(old, new) for old, new in pairing.pairs[1:] if old.ref not in state]
-            pairing = Pairing(chosen, model, pairs, pairing.ambiguous)
+            pairing = Pairing(chosen, model, pairs, pairing.ambiguous, displaced=pairing.displaced)
             self._is_cancelled, self.can_defer = True, False
             self._apply(pairing)
         self._first = live, pairing
@@ -355,7 +355,7 @@ class Loader(abc.ABC):
             pairs.append(
                 (saved, node.children.get(saved.kind, node) if saved.role is Role.ASSET else node)
             )
-        return Pairing(known.saved, known.live, pairs)
+        return Pairing(known.saved, known.live, pairs, displaced=known.displaced)
 
     def report(self) -> RestoreReport:
         """What has been loaded, renamed, cast and resized so far, and what is missing or unused."""

@@ -51,7 +51,7 @@ def unaccounted(
 
 
 def _excused_state(pairing: Pairing, partners: Mapping[Node, Node]) -> set[Node]:
-    excused: set[Node] = set()
+    excused = {node for layer in pairing.displaced for node in layer.contents()}
     for saved, live in pairing.pairs:
         if OWN_STATE in live.children:  # Earlier releases stored the caches of such a layer.
             excused.update(node for node in saved.contents() if node.role is Role.OPAQUE)

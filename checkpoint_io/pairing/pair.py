@@ -40,6 +40,7 @@ class Pairing:
         pairs: Saved and live nodes, holders before their members.
         ambiguous: Why some live nodes, by their names, could not be paired safely.
         ownerless: Live slots that stay unpaired because nothing tells which saved ones are theirs.
+        displaced: Saved layers whose places have gone to layers that the rules exclude.
     """
 
     saved: Node
@@ -47,6 +48,7 @@ class Pairing:
     pairs: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
     ambiguous: dict[str, str] = dataclasses.field(default_factory=dict)
     ownerless: list[Node] = dataclasses.field(default_factory=list)
+    displaced: list[Node] = dataclasses.field(default_factory=list)
 
 
 def pair(
@@ -179,15 +181,16 @@ class _Search:
         return self._rules is not None and not is_selected(live, self._rules)
 
     def _is_excluded_newcomer(self, saved: Node, live: Node) -> bool:
-        """Whether a rule excludes a layer by a given name that the saved layer does not have."""
+        """Whether a rule excludes a layer by its given name, where the saved layer has none."""
         if self._rules is None or self._rules.include is not None or live.role is not Role.LAYER:
             return False
-        is_new = saved.name != live.name and bool(self._given(live))
+        is_new = not self._given(saved) and bool(self._given(live))
         return is_new and self._is_excused(live) and is_selected(saved, self._rules)
 
     def _add_unless_renamed(self, saved: Node, live: Node) -> None:
         if self._is_excluded_newcomer(saved, live):
             self._decided.update((saved, live))
+            self._result.displaced.append(saved)
             return
         if not self._is_renamed(saved, live):
             self._add(saved, live)

@@ -24,7 +24,7 @@ TensorShard = dict[str, dict[Any, Any]]
 # Stock TensorFlow reassembles these, but has no kernel that slices them.
 _NO_SLICE_KERNEL = ("int4", "uint4")
 # A callback sees only keys, which show a Keras optimizer by the attribute of its step counter.
-_STEP_COUNTER = re.compile(r"(.*/)_iterations")
+_STEP_COUNTER = re.compile(r"(.*/)(_?)iterations")
 _LEGACY_SLOT = "/.OPTIMIZER_SLOT/"
 
 
@@ -72,7 +72,9 @@ def _with_slot_names(shardables: Sequence[Any]) -> list[TensorInfo]:
     infos = [describe(shardable) for shardable in shardables]
     paths = [info.key.partition("/.ATTRIBUTES/")[0] for info in infos]
     counters = (_STEP_COUNTER.fullmatch(path) for path in paths)
-    optimizers = tuple(found[1] for found in counters if found)
+    # Early Keras 3 has no underscore there, so only a list of slots tells it from a user's object.
+    with_slots = {path.rpartition("_variables/")[0] for path in paths}
+    optimizers = tuple(each[1] for each in counters if each and (each[2] or each[1] in with_slots))
     slots = {
         number: info.name if info.name != info.key else _own_name(shardables[number])
         for number, (info, path) in enumerate(zip(infos, paths, strict=True))

@@ -420,6 +420,8 @@ def test_an_excluded_new_head_does_not_take_an_unnamed_layers_values(prefix):
     head, options = numbers(new.weights[2:]), cio.CheckpointOptions(rules=Rules(exclude="head"))
     cio.Checkpoint(model=new).read(cio.Checkpoint(model=old).write(prefix), options)
     assert numbers(new.weights) == numbers(old.weights[:2]) + head
+    cio.load_weights(new, prefix, options=options)
+    assert numbers(new.weights) == numbers(old.weights[:2]) + head
 
 
 def test_a_layer_may_keep_its_name_when_its_attribute_is_renamed(prefix):
