@@ -19,11 +19,11 @@ from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.cli import choices, output, plotting
 from checkpoint_io.cli.arguments import UsageError
 from checkpoint_io.manager.finding import open_path
-from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.matching import Matcher, name_of
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Meter
 from checkpoint_io.tools import values
-from checkpoint_io.tools.copying import Copy, name_of
+from checkpoint_io.tools.copying import Copy
 from sharding_policies.errors import listing
 from sharding_policies.geometry import Box
 from sharding_policies.selectors import Selector

@@ -15,7 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from checkpoint_io.bundle import graphs, protos
-from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.formats import graph_edits
 from checkpoint_io.formats.bundles import open_prefix
 from checkpoint_io.formats.keras_graph import keys_by_node
@@ -31,7 +31,7 @@ from checkpoint_io.pairing.nodes import ADAPTED, Node, Role
 from checkpoint_io.pairing.pair import NOT_BUILT, Pairing, is_selected, pair
 from checkpoint_io.pairing.report import RestoreReport
 from checkpoint_io.restore.filling import fill_live
-from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.matching import Matcher, name_of
 from checkpoint_io.restore.object_graph import (
     ATTRIBUTES,
     VALUE_SUFFIX,
@@ -367,7 +367,7 @@ class Loader(abc.ABC):
         self.reader.attach_names()
         ignored = Role.SLOT if self._options.experimental_skip_slot_variables else None
         missing, unused = (
-            [_name_of(t) for node in side if node.role is not ignored for t in node.tensors]
+            [name_of(t) for node in side if node.role is not ignored for t in node.tensors]
             for side in accounting.unaccounted(self.pairing(), self._rules)
         )
         if missing := missing + list(map(self.matcher.name, self.matcher.skipped)):
@@ -418,7 +418,3 @@ class Loader(abc.ABC):
             if not self.reader.is_current():
                 reader = open_prefix(self.reader.prefix, self.reader.settings)
                 self.matcher = Matcher(reader, self._rules)
-
-
-def _name_of(tensor: StoredTensor) -> str:
-    return tensor.label.name or tensor.key.removesuffix(VALUE_SUFFIX)

@@ -124,12 +124,12 @@ class Matcher:
         self.reader.attach_names()
         if _is_quantized(wanted):
             return bool(stored.label.name) and "float" in stored.dtype.name
-        return "float" in wanted.name and _name_of(stored) in self._scaled_names
+        return "float" in wanted.name and name_of(stored) in self._scaled_names
 
     @functools.cached_property
     def _scaled_names(self) -> set[str]:
         """The names of the tensors that are stored with a scale, as `kernel` has `kernel_scale`."""
-        found = (_SCALE.fullmatch(_name_of(tensor)) for tensor in self.reader.tensors.values())
+        found = (_SCALE.fullmatch(name_of(tensor)) for tensor in self.reader.tensors.values())
         return {match[1] for match in found if match}
 
     def match_all(self) -> list[Match]:
@@ -261,7 +261,8 @@ def _stem(key: str) -> str:
     return key.removesuffix(VALUE_SUFFIX)
 
 
-def _name_of(tensor: StoredTensor) -> str:
+def name_of(tensor: StoredTensor) -> str:
+    """A weight's own path, or else its key without the ending that every variable has."""
     return tensor.label.name or _stem(tensor.key)
 
 

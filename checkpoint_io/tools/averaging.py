@@ -19,6 +19,7 @@ from checkpoint_io.manager.catalog import Last
 from checkpoint_io.manager.finding import expand, open_path, runs_in
 from checkpoint_io.manager.records import Record
 from checkpoint_io.manager.retention import Retention
+from checkpoint_io.restore.matching import name_of
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
 from checkpoint_io.restore.stored_source import StoredSource
@@ -28,7 +29,6 @@ from checkpoint_io.tools import counterparts, values
 from checkpoint_io.tools.copying import (
     StoredState,
     check_destination,
-    name_of,
     scratch_for,
     select,
     stock_needs_slices,

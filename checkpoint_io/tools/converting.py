@@ -10,6 +10,7 @@ from checkpoint_io.bundle.entries import StoredTensor
 from checkpoint_io.formats.keras_graph import KERAS_STATE, TRAINING_STATE, is_seed
 from checkpoint_io.manager.finding import expand, open_path
 from checkpoint_io.pairing.rules import RestoreRules
+from checkpoint_io.restore.matching import name_of
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.runtime.settings import Settings
 from checkpoint_io.storage import locate
@@ -54,7 +55,7 @@ def _portable(reader: Reader, matches: Sequence[Match], rules: RestoreRules | No
     for match in matches:
         key, is_text = match.stored.key, match.dtype.name == "string"
         if is_text and KERAS_STATE in key:
-            vocabularies.append(copying.name_of(match.stored))
+            vocabularies.append(name_of(match.stored))
         elif not _is_training_state(reader, match.stored) or (is_chosen and not is_text):
             kept.append(match)
     if vocabularies:

@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 
 from checkpoint_io import formats
 from checkpoint_io.bundle import entries
-from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
+from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY
 from checkpoint_io.errors import CheckpointError, Fault, MismatchError
 from checkpoint_io.formats import graph_edits, keras_graph
 from checkpoint_io.formats.exporting import refuse_existing
 from checkpoint_io.manager.records import Record
 from checkpoint_io.options import CheckpointOptions
 from checkpoint_io.pairing.rules import RestoreRules, warn_of_unused_renames
-from checkpoint_io.restore.matching import Matcher
+from checkpoint_io.restore.matching import Matcher, name_of
 from checkpoint_io.restore.object_graph import VALUE_SUFFIX
 from checkpoint_io.restore.reader import Reader
 from checkpoint_io.restore.stored_graph import read_graph
@@ -172,11 +172,6 @@ def select(
         has_names = names or OBJECT_GRAPH_KEY in reader.tensors
         warn_of_unused_renames(rules, [*keys, *(name_of(t) for t in tensors if has_names)])
     return [m for m in Matcher(reader, rules).match_all() if m.stored.key not in dropped]
-
-
-def name_of(tensor: StoredTensor) -> str:
-    """A weight's own path, or else its key without the ending that every variable has."""
-    return tensor.label.name or tensor.key.removesuffix(VALUE_SUFFIX)
 
 
 def under_names(matches: Sequence[Match], rules: RestoreRules | None) -> list[Match]:

@@ -6,8 +6,8 @@ from checkpoint_io.bundle.entries import OBJECT_GRAPH_KEY, StoredTensor
 from checkpoint_io.pairing import name_pairs
 from checkpoint_io.pairing.nodes import Node, Role
 from checkpoint_io.pairing.pair import pair
+from checkpoint_io.restore.matching import name_of
 from checkpoint_io.restore.reader import Reader
-from checkpoint_io.tools.copying import name_of
 
 
 def find(a: Reader, b: Reader, allows_new_names: bool = True) -> dict[str, str]:
